@@ -1,0 +1,128 @@
+"""Turns a model and the caller's choices into fields."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from samefeed._errors import whole_number
+from samefeed._field import Field
+from samefeed._models.batch import Batch, find_batch
+from samefeed._models.conventions import usual_values
+from samefeed._models.graph import Graph
+from samefeed._models.loading import ModelLike, load
+from samefeed._models.request import Request, check_request
+from samefeed._models.rules import accepted_span
+from samefeed._models.signature import Input
+from samefeed._models.sizes import size_dims, with_rank
+from samefeed._values import Integers, Values
+
+
+@dataclass(frozen=True)
+class Description:
+    """What to feed a model. Inputs are in the model's order.
+
+    Attributes:
+        fields: The field of each input.
+        batch_size: The samples in a step, which `dims`, `shapes` or the model may have set.
+        reasons: Why each input has its values, in a few words.
+        dims: The size of each named dimension.
+    """
+
+    fields: dict[str, Field]
+    batch_size: int
+    reasons: dict[str, str]
+    dims: dict[str, int]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape in which the model receives an input."""
+        field = self.fields[name]
+        return (self.batch_size, *field.shape) if field.batched else field.shape
+
+
+def inspect(
+    model: ModelLike,
+    batch_size: int = 1,
+    dims: Mapping[str, int] | None = None,
+    values: Mapping[str, Values] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> dict[str, Field]:
+    """Work out a field for each input of an ONNX model: its dtype, its shape and safe values.
+
+    Args:
+        model: A path, the bytes of a file, a `ModelProto` or an `InferenceSession`.
+        batch_size: The size of the batch dimension. A model with no dynamic batch axis keeps its
+            own shapes, with a warning if another size was asked for.
+        dims: Sizes of named dimensions. Naming the batch dimension sets the batch size.
+        values: The values of single inputs, in place of those worked out.
+        shapes: Whole shapes of single inputs, batch axis included.
+
+    Returns:
+        The fields by input name, in the model's order. Inputs with an initializer are left out.
+
+    Raises:
+        ValueError: The file is not ONNX, a name is unknown, or sizes conflict.
+        TypeError: An input is of a type that samefeed cannot make, such as a string or a sequence.
+    """
+    return describe(model, batch_size, dims, values, shapes).fields
+
+
+def describe(
+    model: ModelLike,
+    batch_size: int = 1,
+    dims: Mapping[str, int] | None = None,
+    values: Mapping[str, Values] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    explicit_batch_size: bool = False,
+) -> Description:
+    """Do what `inspect` does, and also return the batch size that results and the reasons.
+
+    A `batch_size` of 1 is taken for the default, which gives way silently, unless
+    `explicit_batch_size` says that the user chose it.
+    """
+    batch_size = whole_number("the batch size", batch_size, minimum=1)
+    asked = batch_size if explicit_batch_size or batch_size != 1 else None
+    loaded = load(model)
+    request = check_request(loaded.inputs, asked, dims, values, shapes)
+    inputs = [with_rank(source, request) for source in loaded.inputs]
+    batch = find_batch(inputs, request)
+    sizes = size_dims(inputs, loaded.graph, request, batch)
+
+    fields, reasons = {}, {}
+    for source in inputs:
+        sized = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in source.dims or ())
+        chosen, reasons[source.name] = _choose_values(source, loaded.graph, request)
+        fields[source.name] = _field(source, request.shapes.get(source.name, sized), chosen, batch)
+
+    if asked not in (None, batch.size):
+        warnings.warn(
+            "the model has no dynamic batch axis, so it keeps its own shapes: "
+            f"the batch size is {batch.size}, not {asked}",
+            stacklevel=3,
+        )
+    named = {dim: size for dim, size in sizes.items() if isinstance(dim, str)}
+    return Description(fields, batch.size, reasons, named)
+
+
+def _choose_values(source: Input, graph: Graph, request: Request) -> tuple[Values | None, str]:
+    if source.name in request.values:
+        return request.values[source.name], "as given"
+    # Names come before the graph, since token types index a table too.
+    if (usual := usual_values(source)) is not None:
+        return usual
+    if (span := accepted_span(graph, source)) is not None:
+        return Integers(span.low, span.high), span.reason
+    return None, f"the default for {source.dtype.name}"
+
+
+def _field(source: Input, shape: tuple[int, ...], values: Values | None, batch: Batch) -> Field:
+    # A feed stacks rows along the first axis. A tensor batched any other way is made whole.
+    batch_axes = [axis for axis, dim in source.dynamic_axes() if dim in batch.dims]
+    batched = batch_axes == [0] and shape[0] == batch.size
+    try:
+        return Field(shape[1:] if batched else shape, source.dtype.name, values, batched=batched)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"input {source.name!r}: {error}") from None

@@ -1,0 +1,133 @@
+"""Reads a model, in any of the forms that callers hold one, and leaves its weights behind."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from samefeed._extras import require
+from samefeed._models.graph import Graph
+from samefeed._models.signature import Input, graph_inputs, session_inputs
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from onnxruntime import InferenceSession
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto | InferenceSession"
+
+_PROTOBUF_LIMIT = 2**31
+# Shape inference reads small initializers (axes, target shapes), and never a larger one.
+_SMALL_TENSOR = 64
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: list[Input]
+    graph: Graph
+
+
+def load(model: ModelLike) -> Model:
+    """Return a model's inputs and graph. External data is never opened, nor `model` changed."""
+    # Whoever holds a session has imported onnxruntime, and nobody else should pay for that.
+    runtime = sys.modules.get("onnxruntime")
+    if runtime is not None and isinstance(model, runtime.InferenceSession):
+        proto = _behind_session(model)
+        inputs = session_inputs(model, proto.graph)
+    else:
+        proto = _read(model)
+        inputs = graph_inputs(proto.graph)
+    return Model(inputs, Graph(_without_weights(proto)))
+
+
+def _read(model: object) -> ModelProto:
+    if isinstance(model, (str, os.PathLike)):
+        what = repr(os.fspath(model))
+        with open(model, "rb") as file:
+            if os.fstat(file.fileno()).st_size >= _PROTOBUF_LIMIT:
+                raise ValueError(
+                    f"{what} is not an ONNX model: those are under 2 GiB, "
+                    "with larger weights in files beside them"
+                )
+            return _parse(file.read(), what)
+    if isinstance(model, (bytes, bytearray, memoryview)):
+        return _parse(bytes(model), "the buffer")
+    if isinstance(model, require("onnx").ModelProto):
+        proto: ModelProto = model
+        if not proto.HasField("graph"):
+            raise ValueError("the ModelProto has no graph")
+        return proto
+    raise TypeError(
+        "model must be a path, bytes, an onnx.ModelProto or an onnxruntime.InferenceSession, "
+        f"not {type(model).__name__}"
+    )
+
+
+def _parse(data: bytes, what: str) -> ModelProto:
+    proto: ModelProto = require("onnx").ModelProto()
+    try:
+        proto.ParseFromString(data)
+    except require("google.protobuf.message").DecodeError:
+        pass
+    else:
+        # An empty file parses, and so do many other protobuf messages.
+        if proto.ir_version > 0 and proto.HasField("graph"):
+            return proto
+    raise ValueError(f"{what} is not an ONNX model: {_what_instead(data)}")
+
+
+def _what_instead(data: bytes) -> str:
+    if not data:
+        return "it is empty"
+    if data.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; `git lfs pull` fetches the model"
+    if data[4:8] == b"ORTM":
+        return "it is in ONNX Runtime's own format; give the .onnx file that it was made from"
+    if data.startswith(b"PK\x03\x04"):
+        return "it is a zip archive, such as a PyTorch or Keras checkpoint; export it to ONNX"
+    return "it is in another format, or cut short"
+
+
+def _behind_session(session: InferenceSession) -> ModelProto:
+    """Return the model that a session was made from, or an empty one if that is out of reach."""
+    # No public call gives a session's graph, but it keeps its source to rebuild itself from.
+    source = getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
+    try:
+        return _read(source)
+    except (OSError, TypeError, ValueError):
+        warnings.warn(
+            "the session's ONNX model cannot be read again, so values follow from names and "
+            "dtypes alone; pass the model itself for ids that span their tables",
+            stacklevel=5,
+        )
+        empty: ModelProto = require("onnx").ModelProto()
+        return empty
+
+
+def _without_weights(model: ModelProto) -> ModelProto:
+    """Return a copy whose large initializers have a shape but no data, with functions inlined."""
+    onnx = require("onnx")
+    light: ModelProto = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    for part in ("node", "input", "output", "value_info", "sparse_initializer"):
+        getattr(light.graph, part).extend(getattr(model.graph, part))
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) <= _SMALL_TENSOR:
+            light.graph.initializer.append(tensor)
+        else:
+            light.graph.initializer.add(
+                name=tensor.name,
+                dims=tensor.dims,
+                data_type=tensor.data_type,
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+    if light.functions:
+        # A function that cannot be inlined stays an operator that no rule knows.
+        with contextlib.suppress(RuntimeError, onnx.checker.ValidationError):
+            light = require("onnx.inliner").inline_local_functions(light)
+    return light
