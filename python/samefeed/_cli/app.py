@@ -1,0 +1,89 @@
+"""Picks the subcommand, and turns whatever ends it into one message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from samefeed._cli import bench
+from samefeed._cli.terminal import complain
+
+# A subcommand is a module with HELP, add_arguments(parser) and run(args) -> exit status.
+COMMANDS = {
+    "bench": bench,
+}
+
+# What the library raises on purpose. Anything else is a bug, and keeps its traceback.
+_REFUSALS = (ImportError, IndexError, MemoryError, OSError, RuntimeError, TypeError, ValueError)
+
+# As a shell reports SIGINT and SIGPIPE.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain("error", f"{message} (see `{self.prog} --help`)")
+        raise SystemExit(2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may be in any script.
+    try:
+        status = _run(argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        complain("error", "interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes again as it exits, and would report the same error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except _REFUSALS as error:
+        complain("error", _explain(error))
+        return 1
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+    except SystemExit as done:  # --help, --version or a usage error
+        return int(done.code or 0)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        status: int = COMMANDS[args.command].run(args)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="samefeed",
+        description="Reproducible input batches for neural networks, made where they are used.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"samefeed {metadata.version('samefeed')}"
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(
+                name, help=command.HELP, description=command.HELP, allow_abbrev=False
+            )
+        )
+    return parser
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename!r}: {error.strerror}"
+    return str(error) or type(error).__name__

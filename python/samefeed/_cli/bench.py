@@ -1,0 +1,162 @@
+"""`samefeed bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from samefeed._cli.demo import demo_model
+from samefeed._cli.input_flags import add_input_flags, at_least, describe_inputs, input_words
+from samefeed._cli.providers import PROVIDERS, open_session, with_outputs_on
+from samefeed._cli.report import Json, figures, input_facts, show_report
+from samefeed._cli.terminal import complain, progress, shell_command
+from samefeed._cli.timing import StepError, Timings, time_steps
+from samefeed._device import Device, parse_device
+from samefeed._feed import Feed
+from samefeed._sources import Random
+
+if TYPE_CHECKING:
+    from onnxruntime import IOBinding
+
+HELP = "Time an ONNX model in ONNX Runtime, with a fresh batch every step."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="an ONNX file (default: a small built-in network)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    add_input_flags(parser)
+
+    steps = parser.add_argument_group("steps", "A batch depends on the seed and the step alone.")
+    for flag, minimum, default, meaning in (
+        ("--seed", 0, 0, "the seed of every input"),
+        ("--start", 0, 0, "the number of the first step"),
+        ("--warmup", 0, 5, "steps to run before timing"),
+        ("--steps", 1, 50, "steps to time"),
+    ):
+        steps.add_argument(
+            flag,
+            type=at_least(minimum),
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+
+    device = parser.add_argument_group("device")
+    device.add_argument(
+        "--device",
+        default="cpu",
+        metavar="cpu|cuda[:N]",
+        help="where batches are made and the model runs (default: cpu)",
+    )
+    device.add_argument(
+        "--provider",
+        choices=PROVIDERS,
+        help="ONNX Runtime's execution provider (default: the device's own)",
+    )
+    device.add_argument(
+        "--compare-host",
+        action="store_true",
+        help="also time batches that are made on the host and copied to the GPU",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        report = _measure(args)
+    except StepError as error:
+        complain("error", str(error), f"Replay it with: {_replay(args, error.step)}")
+        return 1
+
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        show_report(report)
+    if (found := report["not_finite"]) is not None:
+        complain(
+            "error",
+            f"output {found['output']!r} is not finite at step {found['step']} "
+            f"(NaN or infinity in {found['count']} of {args.warmup + args.steps} steps)",
+            f"Replay it with: {found['replay']}",
+        )
+        return 1
+    return 0
+
+
+def _measure(args: argparse.Namespace) -> Json:
+    device, provider = _placement(args)
+    model = demo_model() if args.model is None else args.model
+    description = describe_inputs(model, args)
+
+    def feed_on(where: str) -> Feed:
+        source = Random(description.fields)
+        return Feed(source, description.batch_size, seed=args.seed, device=where, to="ort")
+
+    # The feed comes first: it refuses bad input at once, and a session can take minutes to build.
+    feed = feed_on(str(device))
+    session = open_session(model, device, provider)
+    total = args.warmup + args.steps
+
+    def timed(label: str, bindings: Iterator[IOBinding]) -> Timings:
+        steps = range(args.start, args.start + total)
+        with progress(label, total) as advance:
+            return time_steps(session, bindings, device, steps, args.warmup, advance)
+
+    timings = timed("Running", feed.bind(session, start=args.start))
+    report = {
+        "model": args.model,
+        "provider": session.get_providers()[0],
+        "device": str(device),
+        "batch_size": description.batch_size,
+        "dims": description.dims,
+        "seed": args.seed,
+        "start": args.start,
+        "warmup": args.warmup,
+        "steps": args.steps,
+        "inputs": input_facts(description),
+        **figures(timings, description.batch_size),
+        "not_finite": _not_finite(args, timings),
+    }
+    if args.compare_host:
+        from_host = with_outputs_on(device, session, feed_on("cpu").bind(session, start=args.start))
+        report["host"] = figures(timed("Running from the host", from_host), description.batch_size)
+    return report
+
+
+def _placement(args: argparse.Namespace) -> tuple[Device, str]:
+    """Return a device that works, and the provider to run on it."""
+    device = parse_device(args.device)
+    provider = args.provider or device.kind
+    if (provider == "cpu") != (device.kind == "cpu"):
+        needed = "cpu" if provider == "cpu" else "cuda"
+        raise ValueError(f"--provider {provider} needs --device {needed}, not {device}")
+    if args.compare_host and device.kind == "cpu":
+        raise ValueError("--compare-host needs --device cuda: on the CPU there is nothing to copy")
+    device.check()
+    return device, provider
+
+
+def _not_finite(args: argparse.Namespace, timings: Timings) -> Json | None:
+    if not timings.not_finite:
+        return None
+    step, output = timings.not_finite[0]
+    count = len(timings.not_finite)
+    return {"step": step, "output": output, "count": count, "replay": _replay(args, step)}
+
+
+def _replay(args: argparse.Namespace, step: int) -> str:
+    """Return the command that runs one step alone, on the same bytes."""
+    words = ["samefeed", "bench"]
+    if args.model is not None:
+        words.append(os.path.join(".", args.model) if args.model.startswith("-") else args.model)
+    words += input_words(args)
+    if args.device != "cpu":
+        words += ["--device", args.device]
+    if args.provider is not None:
+        words += ["--provider", args.provider]
+    words += ["--seed", str(args.seed), "--start", str(step), "--warmup", "0", "--steps", "1"]
+    return shell_command(words)

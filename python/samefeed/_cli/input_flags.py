@@ -1,0 +1,134 @@
+"""The flags that say what a model's inputs get, for every subcommand that takes a model."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from samefeed._errors import unknown_name
+from samefeed._models import Description, ModelLike, describe
+from samefeed._values import Bernoulli, Constant, Integers, Normal, Prefix, Uniform, Values
+
+_DISTRIBUTIONS: dict[str, tuple[Callable[..., Values], str]] = {
+    "uniform": (Uniform, "LOW,HIGH"),
+    "normal": (Normal, "MEAN,STD"),
+    "integers": (Integers, "LOW,HIGH"),
+    "bernoulli": (Bernoulli, "P"),
+    "constant": (Constant, "VALUE"),
+    "prefix": (Prefix, "LOW,HIGH"),
+}
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """One NAME=VALUE argument, with the text that it was read from."""
+
+    name: str
+    value: object
+    text: str
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("inputs", "Whatever is not given is read from the model.")
+    group.add_argument(
+        "--batch-size", type=at_least(1), metavar="N", help="samples in a step (default: 1)"
+    )
+    forms = ", ".join(f"{kind}:{form}" for kind, (_, form) in _DISTRIBUTIONS.items())
+    for flag, form, parse, meaning in (
+        ("--dim", "NAME=N", _whole, "the size of a named dimension"),
+        ("--shape", "INPUT=1x3x224x224", _shape, "an input's whole shape"),
+        ("--values", "INPUT=uniform:-1,1", _values, f"an input's values, as one of {forms}"),
+    ):
+        group.add_argument(
+            flag,
+            type=_setting(form, parse),
+            action="append",
+            default=[],
+            metavar=form,
+            help=f"{meaning}; may be repeated",
+        )
+
+
+def describe_inputs(model: ModelLike, args: argparse.Namespace) -> Description:
+    return describe(
+        model,
+        args.batch_size or 1,
+        dims={setting.name: setting.value for setting in args.dim},
+        values={setting.name: setting.value for setting in args.values},
+        shapes={setting.name: setting.value for setting in args.shape},
+        explicit_batch_size=args.batch_size is not None,
+    )
+
+
+def input_words(args: argparse.Namespace) -> list[str]:
+    """Return the command-line words that give these inputs again."""
+    words = [] if args.batch_size is None else ["--batch-size", str(args.batch_size)]
+    for flag, settings in (("--dim", args.dim), ("--shape", args.shape), ("--values", args.values)):
+        for setting in settings:
+            # On its own, a word that starts with a dash would be read as a flag.
+            dashed = setting.text.startswith("-")
+            words += [f"{flag}={setting.text}"] if dashed else [flag, setting.text]
+    return words
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers from `minimum` up."""
+
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if int(text) >= minimum:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} up, not {text!r}")
+
+    return parse
+
+
+def _setting(form: str, parse: Callable[[str], object]) -> Callable[[str], _Setting]:
+    def read(text: str) -> _Setting:
+        # A name may hold any character, but no value holds "=".
+        name, equals, value = text.rpartition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"expected {form}, not {text!r}")
+        try:
+            return _Setting(name, parse(value), text)
+        except (TypeError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"{name!r}: {error}") from None
+
+    return read
+
+
+def _whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"expected a whole number, not {text!r}") from None
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(size) for size in text.split("x")) if text else ()
+    except ValueError:
+        raise ValueError(f"expected sizes joined by x, as in 1x3x224x224, not {text!r}") from None
+
+
+def _values(text: str) -> Values:
+    kind, _, listed = text.partition(":")
+    if kind not in _DISTRIBUTIONS:
+        raise unknown_name("distribution", kind, _DISTRIBUTIONS)
+    build, form = _DISTRIBUTIONS[kind]
+    try:
+        numbers = [_number(part) for part in listed.split(",")]
+    except ValueError:
+        numbers = []
+    if len(numbers) != len(form.split(",")):
+        raise ValueError(f"expected {kind}:{form}, with numbers, not {text!r}")
+    return build(*numbers)
+
+
+def _number(text: str) -> int | float:
+    try:
+        return int(text)  # A float would round 64-bit bounds.
+    except ValueError:
+        return float(text)
