@@ -1,0 +1,80 @@
+// Which rows of a source a batch takes: a pure function of the seed, the epoch and a position.
+#pragma once
+
+#include "core/permutation.h"
+#include "core/samplers.h"
+
+namespace samefeed {
+
+// Stream ids of the orders. A field's id is a SHA-256 prefix, so none of these is one.
+constexpr uint64_t kShuffleId = 1, kWindowsId = 2, kSplitId = 3;
+
+// One step from a subset toward its source: a split's permutation, or an epoch's, then a slice.
+struct Stage {
+  Permutation permutation;
+  uint64_t offset, stride;  // a negative stride works by wrapping
+};
+
+constexpr int kMaxStages = 5;
+
+// One batch's place in an epoch.
+struct Slot {
+  uint64_t first, count;  // positions; for windows, within the step's window
+  uint64_t step, epoch;
+};
+
+// One batch's rows.
+struct Selection {
+  uint64_t first, count, step;
+  uint64_t wrap;    // positions are taken modulo this, unless it is 0
+  uint32_t stages;  // 0 when the rows are simply `first`, `first` + 1, ...
+  Stage stage[kMaxStages];
+
+  SF_INLINE bool consecutive() const { return stages == 0; }
+
+  SF_INLINE uint64_t position(uint64_t i) const { return wrap ? (first + i) % wrap : first + i; }
+
+  SF_INLINE uint64_t row(uint64_t i) const {
+    uint64_t index = position(i);
+    SF_NO_UNROLL
+    for (uint32_t s = 0; s < stages; ++s) {
+      index = stage[s].offset + stage[s].stride * stage[s].permutation(index);
+    }
+    return index;
+  }
+};
+
+enum class OrderKind : uint8_t { kSequential, kShuffle, kWindows };
+
+struct Order {
+  Key key;
+  uint64_t rows;    // 0 for an endless source
+  uint64_t window;  // rows in a step, over all ranks
+  OrderKind kind;
+  uint32_t stages;  // at least 1; the first one's permutation is left for the epoch's
+  Stage stage[kMaxStages];
+
+  SF_INLINE uint64_t window_start(uint64_t step, uint64_t epoch) const {
+    const Block draw = philox_block(key, philox_block(key, kWindowsId, epoch).low(), step);
+    return scale_draw(Draw128{draw.low(), draw.high()}, rows - window + 1);
+  }
+
+  SF_INLINE void select(const Slot& slot, Selection& selection) const {
+    uint64_t first = slot.first;
+    if (kind == OrderKind::kWindows) first += window_start(slot.step, slot.epoch);
+    const bool wraps = rows != 0 && first + slot.count > rows;
+    const bool plain = kind != OrderKind::kShuffle && stages == 1 && stage[0].stride == 1 && !wraps;
+    selection.first = plain ? first + stage[0].offset : first;
+    selection.count = slot.count;
+    selection.step = slot.step;
+    selection.wrap = wraps ? rows : 0;
+    selection.stages = plain ? 0 : stages;
+    SF_NO_UNROLL
+    for (uint32_t s = 0; s < selection.stages; ++s) selection.stage[s] = stage[s];
+    if (kind == OrderKind::kShuffle) {
+      selection.stage[0].permutation = make_permutation(rows, key, kShuffleId, slot.epoch);
+    }
+  }
+};
+
+}  // namespace samefeed

@@ -1,0 +1,62 @@
+// A seeded permutation of 0..n-1 that is computed, not stored: a Feistel network over a
+// rectangle a little larger than n, applied again until the result is below n.
+#pragma once
+
+#include "core/philox.h"
+
+namespace samefeed {
+
+struct Permutation {
+  static constexpr int kRounds = 8;  // six still show in the differences of pairs at n = 256
+
+  uint64_t size;       // at most 2^62; 0 for the identity
+  uint32_t low_bits;   // one side of the rectangle is 2^low_bits
+  uint32_t high_size;  // the other
+  uint32_t keys[kRounds];
+
+  static SF_INLINE uint32_t hash(uint32_t half, uint32_t key) {
+    const uint32_t product = (half ^ key) * 0x9e3779b1u;
+    return (product ^ product >> 15) * 0x85ebca6bu;
+  }
+
+  // Permutes the whole rectangle.
+  SF_INLINE uint64_t scramble(uint64_t index) const {
+    const uint32_t low_mask = (1u << low_bits) - 1;
+    uint32_t low = uint32_t(index) & low_mask;
+    uint32_t high = uint32_t(index >> low_bits);
+    SF_UNROLL
+    for (int r = 0; r < kRounds; r += 2) {
+      low = (low + (hash(high, keys[r]) >> (32 - low_bits))) & low_mask;
+      high += mul_high(hash(low, keys[r + 1]), high_size);
+      high = smaller(high, high - high_size);  // modulo: the difference wraps if it is not due
+    }
+    return uint64_t(high) << low_bits | low;
+  }
+
+  SF_INLINE uint64_t operator()(uint64_t index) const {
+    if (size == 0) return index;
+    do {
+      index = scramble(index);
+    } while (index >= size);
+    return index;
+  }
+};
+
+// Keyed by blocks 2 * `draw` and 2 * `draw` + 1 of the stream `id`.
+SF_INLINE Permutation make_permutation(uint64_t size, const Key& key, uint64_t id, uint64_t draw) {
+  Permutation permutation;
+  permutation.size = size;
+  uint32_t low_bits = 4;  // sides under 16 mix unevenly
+  while (uint64_t(1) << 2 * low_bits < size) ++low_bits;
+  permutation.low_bits = low_bits;
+  permutation.high_size = larger(uint32_t((size + (1u << low_bits) - 1) >> low_bits), 16u);
+  SF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const Block block = philox_block(key, id, 2 * draw + half);
+    SF_UNROLL
+    for (int i = 0; i < 4; ++i) permutation.keys[4 * half + i] = block.word[i];
+  }
+  return permutation;
+}
+
+}  // namespace samefeed

@@ -1,0 +1,107 @@
+// A field's distribution and dtype, prepared: plain data that a kernel takes as an argument.
+#pragma once
+
+#include "core/dtype.h"
+#include "core/philox.h"
+#include "core/samplers.h"
+
+namespace samefeed {
+
+enum class Kind : uint8_t {
+  kUniform,
+  kNormal,
+  kPowerOfTwo,
+  kIntegers,
+  kBernoulli,  // one draw an element
+  kPrefix,
+  kScalar,
+  kPattern,
+};
+
+// Lines of `width` elements: ones for a length drawn from `lengths`, then zeros.
+struct Mask {
+  Range lengths;
+  uint64_t width, one;
+};
+
+struct Pattern {
+  const void* elements;
+  uint64_t period;
+};
+
+struct Recipe {
+  uint64_t id;
+  union {
+    Scaling<float> floats;
+    Scaling<double> doubles;
+    Range range;
+    Coin coin;
+    Mask mask;
+    uint64_t scalar;  // its bits, repeated to fill the word
+    Pattern pattern;
+  };
+  Kind kind;
+  uint8_t draw_bytes;
+  DType made;    // what the sampler writes
+  DType stored;  // what that is converted to, if it differs
+
+  SF_INLINE bool samples() const { return kind < Kind::kPrefix; }
+};
+
+// Calls `visitor(sampler, format)`, for a recipe that `samples()`.
+template <class Visitor>
+SF_INLINE auto visit_sampler(const Recipe& recipe, Visitor&& visitor) {
+  const unsigned width = item_size(recipe.made);
+  const auto floats = [&](auto narrow, auto single, auto twice) SF_LAMBDA {
+    narrow.scaling = single.scaling = recipe.floats;
+    twice.scaling = recipe.doubles;
+    if (width == 4) return visitor(single, Native<float>{});
+    if (width == 8) return visitor(twice, Native<double>{});
+    return visit_narrow(recipe.made,
+                        [&](auto format) SF_LAMBDA { return visitor(narrow, format); });
+  };
+  const auto power_of_two = [&](auto draw) SF_LAMBDA {
+    using Draw = typename decltype(draw)::Bits;
+    return visit_width<sizeof(Draw)>(width, [&](auto format) SF_LAMBDA {
+      return visitor(Integers<Draw, typename decltype(format)::Bits, true>{recipe.range}, format);
+    });
+  };
+  const auto any_count = [&](auto draw) SF_LAMBDA {
+    using Draw = decltype(draw);
+    // More than 2^16 values need 4 bytes, and more than 2^48 need 8.
+    return visit_width<sizeof(Draw) == 4 ? 1 : sizeof(Draw) / 2>(width, [&](auto format) SF_LAMBDA {
+      return visitor(Integers<Draw, typename decltype(format)::Bits, false>{recipe.range}, format);
+    });
+  };
+  const auto coin = [&](auto draw) SF_LAMBDA {
+    return visit_width(width, [&](auto format) SF_LAMBDA {
+      return visitor(Bernoulli<decltype(draw), typename decltype(format)::Bits>{recipe.coin},
+                     format);
+    });
+  };
+
+  switch (recipe.kind) {
+    case Kind::kUniform:
+      return floats(Uniform<uint16_t, float>{}, Uniform<uint32_t, float>{},
+                    Uniform<uint64_t, double>{});
+    case Kind::kNormal:
+      return floats(Normal<uint32_t, float>{}, Normal<uint32_t, float>{},
+                    Normal<uint64_t, double>{});
+    case Kind::kPowerOfTwo:
+      return visit_width(recipe.draw_bytes, power_of_two);
+    case Kind::kIntegers:
+      if (recipe.draw_bytes == 4) return any_count(uint32_t{});
+      return recipe.draw_bytes == 8 ? any_count(uint64_t{}) : any_count(Draw128{});
+    default:
+      return recipe.draw_bytes == 1 ? coin(uint8_t{}) : coin(uint32_t{});
+  }
+}
+
+// A field of a `Random` source.
+struct FillField {
+  Recipe recipe;
+  uint64_t row_elements;
+  bool batched;
+};
+
+}  // namespace samefeed
