@@ -1,0 +1,62 @@
+// Kernels for AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#include "cpu/loops.h"
+
+namespace samefeed::cpu {
+namespace {
+
+struct Avx2 {
+  using Words = __m256i;
+  static constexpr int kLanes = 8, kGroups = 3, kHalves = 8;
+
+  static SF_INLINE Words splat(uint32_t word) { return _mm256_set1_epi32(int(word)); }
+
+  // Even blocks go in the low half of the register, so that `store` needs no more than it must
+  // to cross halves.
+  static SF_INLINE Words count_from(uint32_t first) {
+    return _mm256_add_epi32(splat(first), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+  }
+
+  static SF_INLINE Words mix(Words a, Words b, Words key) {
+    return _mm256_xor_si256(a, _mm256_xor_si256(b, key));
+  }
+
+  // One shuffle collects the high halves, but swaps lanes 1 and 2 of every four. The low halves
+  // stay put, and next meet high halves that were swapped twice, so the lanes still match.
+  static SF_INLINE void multiply(Words a, uint32_t factor, Words& high, Words& low) {
+    const Words even = _mm256_mul_epu32(a, splat(factor));
+    const Words odd = _mm256_mul_epu32(_mm256_srli_epi64(a, 32), splat(factor));
+    high = shuffle<0xdd>(even, odd);
+    low = _mm256_mullo_epi32(a, splat(factor));
+  }
+
+  // After ten rounds words 0 and 2 are in order, and words 1 and 3 are swapped.
+  static SF_INLINE void store(const Words (&x)[4], char* out) {
+    const Words x1 = _mm256_shuffle_epi32(x[1], 0xd8), x3 = _mm256_shuffle_epi32(x[3], 0xd8);
+    const Words a = _mm256_unpacklo_epi32(x[0], x1), b = _mm256_unpacklo_epi32(x[2], x3);
+    const Words c = _mm256_unpackhi_epi32(x[0], x1), d = _mm256_unpackhi_epi32(x[2], x3);
+    auto* blocks = reinterpret_cast<Words*>(out);
+    _mm256_store_si256(blocks + 0, _mm256_unpacklo_epi64(a, b));
+    _mm256_store_si256(blocks + 1, _mm256_unpackhi_epi64(a, b));
+    _mm256_store_si256(blocks + 2, _mm256_unpacklo_epi64(c, d));
+    _mm256_store_si256(blocks + 3, _mm256_unpackhi_epi64(c, d));
+  }
+
+  static SF_INLINE void encode_halves(const float* values, uint16_t* out) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_load_ps(values), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out), halves);
+  }
+
+  template <int kPick>
+  static SF_INLINE Words shuffle(Words a, Words b) {
+    return _mm256_castps_si256(
+        _mm256_shuffle_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), kPick));
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx2 = make_kernels<Avx2>("avx2");
+
+}  // namespace samefeed::cpu

@@ -1,0 +1,167 @@
+#include "cpu/gather.h"
+
+#include <algorithm>
+
+#include "cpu/isa.h"
+#include "cpu/rows.h"
+#include "cpu/spread.h"
+
+namespace samefeed::cpu {
+namespace {
+
+constexpr size_t kStagingBytes = 8 << 10;
+// Cache lines asked for ahead of use: about what a core can have in flight.
+constexpr size_t kLinesAhead = 32;
+// Past this many lines of a row, the hardware's prefetcher has caught on.
+constexpr size_t kLinesOfRow = 8;
+
+// Shuffled rows miss the cache, so later ones are fetched while earlier ones are copied.
+template <class Copy>
+SF_INLINE void for_rows(const Column& column, const uint64_t* rows, size_t count, size_t offset,
+                        size_t bytes, Copy&& copy) {
+  const char* const data = column.data + offset;
+  const int64_t stride = column.row_stride;
+  const size_t fetched = smaller(bytes, kLinesOfRow * kCacheLine);
+  const size_t ahead = kLinesAhead / ceil_div(fetched, kCacheLine);
+  const auto prefetch = [&](size_t i) SF_LAMBDA {
+    const char* row = data + int64_t(rows[i]) * stride;
+    for (size_t at = 0; at < fetched; at += kCacheLine) __builtin_prefetch(row + at);
+    if (fetched > sizeof(uint64_t)) __builtin_prefetch(row + fetched - 1);
+  };
+  for (size_t i = 0; i < smaller(ahead, count); ++i) prefetch(i);
+  for (size_t i = 0; i < count; ++i) {
+    if (i + ahead < count) prefetch(i + ahead);
+    copy(i, data + int64_t(rows[i]) * stride);
+  }
+}
+
+// For `bytes` from kUnit to 2 * kUnit: two moves that may overlap, instead of a call.
+template <size_t kUnit>
+void copy_short_rows(const Column& column, const uint64_t* rows, size_t count, size_t offset,
+                     size_t bytes, char* out) {
+  for_rows(column, rows, count, offset, bytes, [=](size_t i, const char* row) SF_LAMBDA {
+    memcpy(out + i * bytes, row, kUnit);
+    memcpy(out + (i + 1) * bytes - kUnit, row + bytes - kUnit, kUnit);
+  });
+}
+
+// Packs `bytes` from `offset` of each row.
+void copy_rows(const Column& column, const uint64_t* rows, size_t count, size_t offset,
+               size_t bytes, char* out) {
+  if (bytes < 2) return copy_short_rows<1>(column, rows, count, offset, bytes, out);
+  if (bytes < 4) return copy_short_rows<2>(column, rows, count, offset, bytes, out);
+  if (bytes < 8) return copy_short_rows<4>(column, rows, count, offset, bytes, out);
+  if (bytes < 16) return copy_short_rows<8>(column, rows, count, offset, bytes, out);
+  if (bytes <= 32) return copy_short_rows<16>(column, rows, count, offset, bytes, out);
+  for_rows(column, rows, count, offset, bytes,
+           [=](size_t i, const char* row) SF_LAMBDA { memcpy(out + i * bytes, row, bytes); });
+}
+
+// Element by element, with the rows innermost: in Fortran order they are the near neighbours.
+void copy_strided(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
+                  uint64_t elements, char* out) {
+  const auto copy = [&](size_t item_bytes) SF_LAMBDA {
+    const Axis inner = column.axes[0];
+    int64_t offset = 0;
+    for (uint64_t e = 0, left_in_line = 0; e < elements; ++e, --left_in_line) {
+      if (left_in_line == 0) {
+        offset = column.element_offset(first + e);
+        left_in_line = inner.size - (first + e) % inner.size;
+      }
+      for (size_t i = 0; i < count; ++i) {
+        memcpy(out + (i * elements + e) * item_bytes, column.row(rows[i]) + offset, item_bytes);
+      }
+      offset += inner.stride;
+    }
+  };
+  const unsigned width = column.item_bytes;
+  if (width > 8 || (width & (width - 1))) return copy(width);
+  visit_width(width, [&](auto format) { copy(sizeof(typename decltype(format)::Bits)); });
+}
+
+void swap_byte_order(char* data, size_t bytes, size_t unit) {
+  const auto swap = [&](auto word, auto reversed) {
+    for (char* at = data; at < data + bytes; at += sizeof word) {
+      memcpy(&word, at, sizeof word);
+      word = reversed(word);
+      memcpy(at, &word, sizeof word);
+    }
+  };
+  if (unit == 2) return swap(uint16_t{}, [](uint16_t x) { return __builtin_bswap16(x); });
+  if (unit == 4) return swap(uint32_t{}, [](uint32_t x) { return __builtin_bswap32(x); });
+  if (unit == 8) return swap(uint64_t{}, [](uint64_t x) { return __builtin_bswap64(x); });
+  for (char* at = data; at < data + bytes; at += unit) std::reverse(at, at + unit);
+}
+
+// Packs elements `first`... of each row, in native byte order but not yet converted.
+void pack(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
+          uint64_t elements, char* out) {
+  const size_t bytes = elements * column.item_bytes;
+  if (column.rank == 0) {
+    copy_rows(column, rows, count, first * column.item_bytes, bytes, out);
+  } else {
+    copy_strided(column, rows, count, first, elements, out);
+  }
+  if (column.swap_bytes) swap_byte_order(out, count * bytes, column.swap_bytes);
+}
+
+void gather_rows(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
+                 uint64_t elements, char* out) {
+  if (column.verbatim()) return pack(column, rows, count, first, elements, out);
+  // Anything else takes several passes, so it goes in parts that stay in L1.
+  alignas(kCacheLine) char staging[kStagingBytes];
+  const uint64_t room = larger<uint64_t>(kStagingBytes / column.item_bytes, 1);
+  const size_t together = larger<uint64_t>(room / elements, 1);
+  for (size_t i = 0; i < count; i += together) {
+    const size_t some = smaller(together, count - i);
+    for (uint64_t e = 0; e < elements; e += room) {
+      const uint64_t taken = smaller(room, elements - e);
+      pack(column, rows + i, some, first + e, taken, column.converts() ? staging : out);
+      if (column.converts()) kernels().convert(column.from, column.to, staging, some * taken, out);
+      out += some * taken * column.out_item_bytes();
+    }
+  }
+}
+
+}  // namespace
+
+void gather(const Column* columns, size_t count, const Selection& selection, void* const* outputs) {
+  const auto gather_piece = [&](const Column& column, const uint64_t* rows, size_t listed,
+                                uint64_t i, const Piece& piece, void* output) {
+    const uint64_t written = i * column.row_elements + piece.first_element;
+    gather_rows(column, rows, listed, piece.first_element, piece.elements,
+                static_cast<char*>(output) + written * column.out_item_bytes());
+  };
+
+  uint64_t row_bytes = 0;
+  for (size_t f = 0; f < count; ++f) row_bytes += columns[f].out_row_bytes();
+  if (!selection.consecutive() && row_bytes <= kTaskBytes) {
+    // Short rows: all columns go together, so that each row number is computed once.
+    const auto extent_of = [&](size_t) { return Extent{selection.count, 1, row_bytes}; };
+    return spread(1, extent_of, [&](size_t, const Piece& piece) {
+      for_row_chunks(selection, piece.first_row, piece.first_row + piece.rows,
+                     [&](uint64_t i, const uint64_t* rows, size_t listed) {
+                       for (size_t f = 0; f < count; ++f) {
+                         const Piece whole{i, listed, 0, columns[f].row_elements};
+                         if (columns[f].row_bytes() == 0) continue;
+                         gather_piece(columns[f], rows, listed, i, whole, outputs[f]);
+                       }
+                     });
+    });
+  }
+
+  const auto one_run = [&](size_t f) { return selection.consecutive() && columns[f].dense(); };
+  const auto extent_of = [&](size_t f) -> Extent {
+    const Column& column = columns[f];
+    if (one_run(f)) return {1, selection.count * column.row_elements, column.out_item_bytes()};
+    return {selection.count, column.row_elements, column.out_item_bytes()};
+  };
+  spread(count, extent_of, [&](size_t f, const Piece& piece) {
+    for_row_chunks(selection, piece.first_row, piece.first_row + piece.rows,
+                   [&](uint64_t i, const uint64_t* rows, size_t listed) {
+                     gather_piece(columns[f], rows, listed, i, piece, outputs[f]);
+                   });
+  });
+}
+
+}  // namespace samefeed::cpu

@@ -1,0 +1,32 @@
+// The inner loops, compiled once for each instruction set. They work on tiles that stay in L1.
+#pragma once
+
+#include "core/order.h"
+#include "core/recipe.h"
+
+namespace samefeed::cpu {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kTileBlocks = 96;  // a multiple of what any instruction set makes at a time
+constexpr size_t kMaxTileElements = kTileBlocks * kBlockBytes;
+
+// Memory about to be written. Fetching it while Philox runs hides the wait for it.
+struct Upcoming {
+  const char* start;
+  size_t bytes;
+};
+
+struct Kernels {
+  const char* name;
+  // Writes `count` blocks, rounded up to whole vectors. They must not cross a multiple of 2^32.
+  void (*philox)(const Key&, uint64_t id, uint64_t first, size_t count, void* out, Upcoming);
+  // Both pointers are aligned to their elements, and `count` is whole groups.
+  void (*sample)(const Recipe&, const void* draws, size_t count, void* out);
+  void (*convert)(DType from, DType to, const void* in, size_t count, void* out);
+  // Replaces each index by its image.
+  void (*permute)(const Permutation&, uint64_t* indices, size_t count);
+};
+
+extern const Kernels kScalar, kAvx2, kAvx512;
+
+}  // namespace samefeed::cpu

@@ -1,0 +1,114 @@
+// The bodies of the kernels. Each instruction set's file supplies an `Isa` for what compilers
+// vectorise badly (Philox's multiplications, float16) and leaves the samplers to the compiler.
+#pragma once
+
+#include "core/convert.h"
+#include "cpu/kernels.h"
+
+namespace samefeed::cpu {
+namespace {  // every instruction set keeps its own copy
+
+template <class Isa, int kGroups>
+SF_INLINE void philox_groups(const Key& key, uint64_t id, uint32_t low, uint32_t high, char* out) {
+  typename Isa::Words groups[kGroups][4];
+  SF_UNROLL
+  for (int g = 0; g < kGroups; ++g) {
+    groups[g][0] = Isa::count_from(low + g * Isa::kLanes);
+    groups[g][1] = Isa::splat(high);
+    groups[g][2] = Isa::splat(uint32_t(id));
+    groups[g][3] = Isa::splat(uint32_t(id >> 32));
+  }
+  philox<Isa>(key, groups);
+  SF_UNROLL
+  for (int g = 0; g < kGroups; ++g) Isa::store(groups[g], out + g * Isa::kLanes * kBlockBytes);
+}
+
+template <class Isa>
+void philox_loop(const Key& shared_key, uint64_t id, uint64_t first, size_t count, void* to,
+                 Upcoming upcoming) {
+  constexpr size_t kStride = Isa::kGroups * Isa::kLanes;
+  static_assert(kTileBlocks % kStride == 0);
+  const Key key = shared_key;  // a local, so that stores cannot alias it
+  const uint32_t low = uint32_t(first), high = uint32_t(first >> 32);
+  const size_t fetch = ceil_div(upcoming.bytes, kTileBlocks / kStride * kCacheLine) * kCacheLine;
+  char* out = static_cast<char*>(to);
+  size_t done = 0;
+  for (size_t fetched = 0; done + kStride <= count; done += kStride) {
+    for (const size_t end = fetched + fetch; fetched < end; fetched += kCacheLine) {
+      __builtin_prefetch(upcoming.start + fetched, 1);
+    }
+    philox_groups<Isa, Isa::kGroups>(key, id, low + uint32_t(done), high, out + done * kBlockBytes);
+  }
+  for (; done < count; done += Isa::kLanes) {
+    philox_groups<Isa, 1>(key, id, low + uint32_t(done), high, out + done * kBlockBytes);
+  }
+}
+
+template <class Sampler>
+__attribute__((noinline)) void run_sampler(const Sampler sampler,
+                                           const typename Sampler::Draw* __restrict draws,
+                                           size_t count, typename Sampler::Value* __restrict out) {
+  for (size_t group = 0; group < count / Sampler::kGroup; ++group) {
+    sampler(draws + group * Sampler::kGroup, out + group * Sampler::kGroup);
+  }
+}
+
+template <class Isa, class Format>
+void encode_loop(const float* __restrict values, size_t count,
+                 typename Format::Bits* __restrict out) {
+  size_t i = 0;
+  if constexpr (std::is_same_v<Format, Float16> && Isa::kHalves > 0) {
+    for (; i + Isa::kHalves <= count; i += Isa::kHalves) Isa::encode_halves(values + i, out + i);
+  }
+  for (; i < count; ++i) out[i] = Format::encode(values[i]);
+}
+
+template <class Isa>
+void sample_loop(const Recipe& recipe, const void* in, size_t count, void* to) {
+  visit_sampler(recipe, [&](auto sampler, auto format) {
+    using Format = decltype(format);
+    const auto* draws = static_cast<const typename decltype(sampler)::Draw*>(in);
+    auto* out = static_cast<typename Format::Bits*>(to);
+    if constexpr (std::is_same_v<typename Format::Bits, typename Format::Value>) {
+      run_sampler(sampler, draws, count, out);
+    } else {
+      alignas(kCacheLine) float values[kMaxTileElements / 2];  // draws have 16 bits or more
+      run_sampler(sampler, draws, count, values);
+      encode_loop<Isa, Format>(values, count, out);
+    }
+  });
+}
+
+template <class From, class To>
+void convert_pair(const char* __restrict in, size_t count, char* __restrict out) {
+  for (size_t i = 0; i < count; ++i) {
+    typename From::Bits bits;
+    memcpy(&bits, in + i * sizeof bits, sizeof bits);
+    const auto converted = convert<To>(From::decode(bits));
+    memcpy(out + i * sizeof converted, &converted, sizeof converted);
+  }
+}
+
+void convert_loop(DType from, DType to, const void* in, size_t count, void* out) {
+  const auto loop = visit_dtype(from, [&](auto source) {
+    return visit_dtype(
+        to, [](auto target) { return &convert_pair<decltype(source), decltype(target)>; });
+  });
+  loop(static_cast<const char*>(in), count, static_cast<char*>(out));
+}
+
+void permute_loop(const Permutation& shared, uint64_t* __restrict indices, size_t count) {
+  const Permutation permutation = shared;
+  for (size_t i = 0; i < count; ++i) indices[i] = permutation.scramble(indices[i]);
+  for (size_t i = 0; i < count; ++i) {
+    if (indices[i] >= permutation.size) indices[i] = permutation(indices[i]);
+  }
+}
+
+template <class Isa>
+constexpr Kernels make_kernels(const char* name) {
+  return {name, philox_loop<Isa>, sample_loop<Isa>, convert_loop, permute_loop};
+}
+
+}  // namespace
+}  // namespace samefeed::cpu

@@ -1,0 +1,32 @@
+// Row numbers of a selection, many at a time.
+#pragma once
+
+#include "cpu/isa.h"
+
+namespace samefeed::cpu {
+
+constexpr size_t kRowChunk = 256;
+
+// rows[i] = selection.row(first + i), with each permutation vectorised.
+inline void list_rows(const Selection& selection, uint64_t first, size_t count, uint64_t* rows) {
+  for (size_t i = 0; i < count; ++i) rows[i] = selection.position(first + i);
+  for (uint32_t s = 0; s < selection.stages; ++s) {
+    const Stage& stage = selection.stage[s];
+    if (stage.permutation.size != 0) kernels().permute(stage.permutation, rows, count);
+    if (stage.offset == 0 && stage.stride == 1) continue;
+    for (size_t i = 0; i < count; ++i) rows[i] = stage.offset + stage.stride * rows[i];
+  }
+}
+
+// Calls `use(i, rows, count)` over entries `begin` to `end` - 1 of the selection, in chunks.
+template <class Use>
+void for_row_chunks(const Selection& selection, uint64_t begin, uint64_t end, Use&& use) {
+  uint64_t rows[kRowChunk];
+  for (uint64_t i = begin; i < end; i += kRowChunk) {
+    const size_t count = smaller<uint64_t>(kRowChunk, end - i);
+    list_rows(selection, i, count, rows);
+    use(i, rows, count);
+  }
+}
+
+}  // namespace samefeed::cpu

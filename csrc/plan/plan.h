@@ -1,0 +1,46 @@
+// What a feed prepares once. A call then adds only the position, the outputs and the stream.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/column.h"
+#include "core/order.h"
+#include "core/recipe.h"
+#include "cuda/device.h"
+
+namespace samefeed {
+
+// Immutable once its fields are added, so any number of threads may run it.
+class Plan {
+ public:
+  // With no device, the plan writes host memory.
+  Plan(const Order& order, cuda::Device* device) : order_(order), device_(device) {}
+
+  // A plan has fields of one of these two kinds. What they point to on the host is copied.
+  void add(FillField field, DType stored);
+  void add(Column column, std::vector<Axis> axes);
+
+  size_t size() const { return fills_.size() + columns_.size(); }
+  size_t output_bytes(size_t field, uint64_t rows) const;
+  const Order& order() const { return order_; }
+  cuda::Device* device() const { return device_; }
+
+  // On a device this only queues the work.
+  void run(const Slot& slot, void* const* outputs, cuda::Stream stream) const;
+  // Adds to the graph that `stream` is capturing. Each replay makes the cursor's next batch.
+  std::shared_ptr<cuda::Replay> record(const Progress& progress, void* const* outputs,
+                                       cuda::Stream stream) const;
+
+ private:
+  const void* keep(const void* data, size_t bytes);
+  void launch(const cuda::Position& position, void* const* outputs, cuda::Stream stream) const;
+
+  Order order_;
+  cuda::Device* device_;
+  std::vector<FillField> fills_;
+  std::vector<Column> columns_;
+  std::vector<std::shared_ptr<void>> tables_;
+};
+
+}  // namespace samefeed
