@@ -1,0 +1,23 @@
+// The parts of the extension module. They unpack arguments and release the GIL, nothing else.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+namespace samefeed::bindings {
+
+namespace py = pybind11;
+
+// A share in a block of host or device memory.
+struct Memory {
+  std::shared_ptr<void> block;
+};
+
+inline void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+void bind_devices(py::module_& module);
+void bind_dlpack(py::module_& module);
+void bind_plans(py::module_& module);
+
+}  // namespace samefeed::bindings

@@ -1,0 +1,204 @@
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <optional>
+
+#include "bindings/bindings.h"
+#include "core/convert.h"
+#include "cpu/float_mode.h"
+#include "cpu/rows.h"
+#include "memory/host_pool.h"
+#include "plan/plan.h"
+#include "plan/recipes.h"
+
+namespace samefeed::bindings {
+namespace {
+
+// Below this much output, giving up the GIL costs more than the work.
+constexpr size_t kGilBytes = 128 << 10;
+
+using SlotTuple = std::array<uint64_t, 4>;
+// A split's size and seed (size 0 for none), then a slice's offset and stride.
+using StageTuple = std::tuple<uint64_t, uint64_t, uint64_t, int64_t>;
+
+Slot to_slot(const SlotTuple& slot) { return {slot[0], slot[1], slot[2], slot[3]}; }
+
+std::vector<void*> to_pointers(const Plan& plan, const std::vector<uintptr_t>& addresses) {
+  if (addresses.size() != plan.size()) throw py::value_error("one output is needed for each field");
+  std::vector<void*> pointers;
+  for (const uintptr_t address : addresses) pointers.push_back(to_pointer(address));
+  return pointers;
+}
+
+Order make_order(uint8_t kind, uint64_t seed, uint64_t rows, uint64_t window,
+                 const std::vector<StageTuple>& stages) {
+  if (stages.empty() || stages.size() > kMaxStages) throw py::value_error("too many stages");
+  Order order{expand_seed(seed), rows, window, OrderKind(kind), uint32_t(stages.size()), {}};
+  for (size_t s = 0; s < stages.size(); ++s) {
+    const auto [size, split_seed, offset, stride] = stages[s];
+    order.stage[s] = {make_permutation(size, expand_seed(split_seed), kSplitId, 0), offset,
+                      uint64_t(stride)};
+  }
+  return order;
+}
+
+py::array_t<uint64_t> list_rows(const Order& order, const SlotTuple& slot) {
+  Selection selection;
+  order.select(to_slot(slot), selection);
+  py::array_t<uint64_t> rows(py::ssize_t(selection.count));
+  uint64_t* const out = rows.mutable_data();
+  const py::gil_scoped_release released;
+  for (uint64_t i = 0; i < selection.count; i += cpu::kRowChunk) {
+    cpu::list_rows(selection, i, smaller<uint64_t>(cpu::kRowChunk, selection.count - i), out + i);
+  }
+  return rows;
+}
+
+void run(const Plan& plan, const Slot& slot, void* const* outputs, cuda::Stream stream) {
+  size_t bytes = 0;
+  for (size_t f = 0; f < plan.size(); ++f) bytes += plan.output_bytes(f, slot.count);
+  std::optional<py::gil_scoped_release> released;
+  if (bytes >= kGilBytes || plan.device() != nullptr) released.emplace();
+  plan.run(slot, outputs, stream);
+}
+
+// A host plan that allocates its own NumPy arrays, so that a batch is one call from Python.
+class ArrayMaker {
+ public:
+  using Described = std::tuple<py::object, py::dtype, std::vector<Py_intptr_t>, bool>;
+
+  ArrayMaker(const Plan& plan, const std::vector<Described>& outputs) : plan_(plan) {
+    if (outputs.size() != plan.size()) throw py::value_error("one output is needed for each field");
+    for (auto [name, dtype, shape, batched] : outputs) {
+      if (batched) shape.insert(shape.begin(), 0);
+      outputs_.push_back({name, dtype, shape, batched});
+    }
+  }
+
+  py::dict make(const SlotTuple& tuple) {
+    const Slot slot = to_slot(tuple);
+    py::dict batch;
+    std::vector<void*> pointers(outputs_.size());
+    for (size_t f = 0; f < outputs_.size(); ++f) {
+      const py::object array = allocate(outputs_[f], slot.count, plan_.output_bytes(f, slot.count));
+      pointers[f] = py::detail::array_proxy(array.ptr())->data;
+      batch[outputs_[f].name] = array;
+    }
+    run(plan_, slot, pointers.data(), 0);
+    return batch;
+  }
+
+ private:
+  struct Output {
+    py::object name;
+    py::dtype dtype;
+    std::vector<Py_intptr_t> shape;  // the batch axis is set per call, under the GIL
+    bool batched;
+  };
+
+  // Through NumPy's C API: py::array's constructor would add half again to a small batch's cost.
+  static py::object allocate(Output& output, uint64_t rows, size_t bytes) {
+    const auto& numpy = py::detail::npy_api::get();
+    py::object base;
+    void* data = nullptr;
+    if (bytes >= host_pool::kLeastBytes) {
+      Memory memory{host_pool::allocate(bytes)};
+      data = memory.block.get();
+      base = py::cast(std::move(memory));
+    }
+    if (output.batched) output.shape[0] = Py_intptr_t(rows);
+    auto array = py::reinterpret_steal<py::object>(
+        numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, output.dtype.inc_ref().ptr(),
+                                    int(output.shape.size()), output.shape.data(), nullptr, data,
+                                    data ? py::detail::npy_api::NPY_ARRAY_WRITEABLE_ : 0, nullptr));
+    if (!array) throw py::error_already_set();
+    if (base) numpy.PyArray_SetBaseObject_(array.ptr(), base.release().ptr());
+    return array;
+  }
+
+  const Plan& plan_;
+  std::vector<Output> outputs_;
+};
+
+template <class Result, class... Arguments>
+auto preparer(Result (*prepare)(DType, Arguments...)) {
+  return [prepare](uint8_t dtype, Arguments... arguments) {
+    const cpu::DefaultFloatMode mode;
+    return prepare(DType(dtype), arguments...);
+  };
+}
+
+void bind_recipes(py::module_& module) {
+  py::class_<Recipe>(module, "Recipe");
+  module.def("uniform", preparer(&recipes::uniform));
+  module.def("normal", preparer(&recipes::normal));
+  module.def("integers", preparer(&recipes::integers));
+  module.def("bernoulli", preparer(&recipes::bernoulli));
+  module.def("prefix", preparer(&recipes::prefix));
+  module.def(
+      "constant",
+      [](uint8_t dtype, const py::array& elements) {
+        return recipes::constant(DType(dtype), elements.data(), uint64_t(elements.size()));
+      },
+      py::keep_alive<0, 2>());
+  module.def("convert", [](const py::array& in, uint8_t from, py::array& out, uint8_t to) {
+    const cpu::DefaultFloatMode mode;
+    cpu::kernels().convert(DType(from), DType(to), in.data(), size_t(in.size()),
+                           out.mutable_data());
+  });
+}
+
+}  // namespace
+
+void bind_plans(py::module_& module) {
+  bind_recipes(module);
+  module.attr("MAX_STAGES") = kMaxStages;
+  py::class_<Order>(module, "Order")
+      .def(py::init(&make_order))
+      .def("rows", &list_rows)
+      .def("consecutive_from", [](const Order& order, const SlotTuple& slot) {
+        Selection selection;
+        order.select(to_slot(slot), selection);
+        return selection.consecutive() ? std::optional(selection.first) : std::nullopt;
+      });
+
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<const Order&, cuda::Device*>())
+      .def("add_fill",
+           [](Plan& plan, Recipe recipe, uint64_t id, uint64_t row_elements, bool batched,
+              uint8_t stored) {
+             recipe.id = id;
+             plan.add(FillField{recipe, row_elements, batched}, DType(stored));
+           })
+      .def("add_column",
+           [](Plan& plan, uintptr_t data, int64_t row_stride, uint64_t row_elements,
+              const std::vector<std::pair<uint64_t, int64_t>>& inner, uint32_t item_bytes,
+              uint8_t swap_bytes, uint8_t from, uint8_t to) {
+             std::vector<Axis> axes;
+             for (const auto& [size, stride] : inner) axes.push_back({size, stride});
+             plan.add(Column{static_cast<const char*>(to_pointer(data)), row_stride, row_elements,
+                             nullptr, 0, item_bytes, swap_bytes, DType(from), DType(to)},
+                      std::move(axes));
+           })
+      .def("run",
+           [](const Plan& plan, const SlotTuple& slot, const std::vector<uintptr_t>& outputs,
+              cuda::Stream stream) {
+             run(plan, to_slot(slot), to_pointers(plan, outputs).data(), stream);
+           })
+      .def("record",
+           [](const Plan& plan, const SlotTuple& next, const std::array<uint64_t, 4>& pace,
+              const std::vector<uintptr_t>& outputs, cuda::Stream stream) {
+             if (plan.device() == nullptr)
+               throw py::value_error("only a device plan can be recorded");
+             const Progress progress{to_slot(next), pace[0], pace[1], pace[2], pace[3]};
+             return plan.record(progress, to_pointers(plan, outputs).data(), stream);
+           });
+
+  py::class_<ArrayMaker>(module, "ArrayMaker")
+      .def(py::init<const Plan&, const std::vector<ArrayMaker::Described>&>(),
+           py::keep_alive<1, 2>())
+      .def("make", &ArrayMaker::make);
+}
+
+}  // namespace samefeed::bindings

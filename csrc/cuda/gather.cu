@@ -1,0 +1,193 @@
+// The gather kernel. Each row is moved by a team of threads, which work out its number themselves.
+#include "core/convert.h"
+#include "cuda/grid.cuh"
+
+namespace samefeed::cuda {
+
+struct GatherArguments {
+  Batch<Column> batch;
+};
+
+namespace {
+
+constexpr unsigned kInFlight = 4;  // loads that a thread issues before its first store
+constexpr unsigned kPacked = 4;    // elements in a unit of the common conversions
+
+enum class Move { kCopy, kConvertPacked, kByElement };
+
+SF_INLINE bool is_model_float(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+// How a column's batch is cut up. A unit is what one access moves; a tile is one block's turn.
+struct Tiling {
+  Move move;
+  unsigned unit_bytes;  // as read
+  unsigned team_log2;   // threads to a row
+  uint64_t rows, units, out_row_bytes, tiles_in_row, tiles;
+
+  SF_INLINE Tiling(const Column& column, const Selection& selection, const char* out) {
+    // Consecutive dense rows are one long row.
+    const bool joined = selection.consecutive() && column.dense();
+    const uint64_t elements = (joined ? selection.count : 1) * column.row_elements;
+    const uint64_t bytes = elements * column.item_bytes;
+    rows = joined ? 1 : selection.count;
+    out_row_bytes = elements * column.out_item_bytes();
+
+    const uint64_t read_at = joined ? reinterpret_cast<uintptr_t>(column.row(selection.first))
+                                    : reinterpret_cast<uintptr_t>(column.data) | column.row_stride;
+    const uint64_t written_at = reinterpret_cast<uintptr_t>(out);
+    const unsigned packed_bytes = kPacked * column.item_bytes;
+    if (column.verbatim()) {
+      const unsigned offsets = unsigned(read_at | written_at | bytes | kBlockBytes);
+      move = Move::kCopy;
+      unit_bytes = offsets & (0 - offsets);
+    } else if (column.rank == 0 && is_model_float(column.to) &&
+               (is_model_float(column.from) || column.from == DType::kUInt8) &&
+               ((read_at | bytes) & (packed_bytes - 1)) == 0 &&
+               (written_at & (kPacked * item_size(column.to) - 1)) == 0) {
+      move = Move::kConvertPacked;
+      unit_bytes = packed_bytes;
+    } else {
+      move = Move::kByElement;
+      unit_bytes = column.item_bytes;
+    }
+    units = bytes / unit_bytes;
+
+    // Teams of 8 touch whole cache lines; larger ones only form when each thread stays busy.
+    team_log2 = 0;
+    while (1u << team_log2 < kThreads && (team_log2 < 3 ? 1 : kInFlight) << team_log2 < units) {
+      ++team_log2;
+    }
+    tiles_in_row = ceil_div(units, kThreads * kInFlight);
+    tiles = ((rows + (kThreads >> team_log2) - 1) << team_log2) / kThreads * tiles_in_row;
+  }
+};
+
+// A thread's units of one row: `first`, `first` + `stride`, ..., as far as they are below `end`.
+struct Turn {
+  const char* from;
+  char* to;
+  uint64_t first, end;
+  unsigned stride;
+};
+
+template <class Work>
+SF_DEVICE void for_turns(const Column& column, const Selection& selection, const Tiling& tiling,
+                         const Share& share, char* out, Work&& work) {
+  const unsigned team = 1u << tiling.team_log2;
+  SF_NO_UNROLL
+  for (uint64_t tile = share.block; tile < tiling.tiles; tile += share.blocks) {
+    const uint64_t band = tiling.tiles_in_row == 1 ? tile : tile / tiling.tiles_in_row;
+    const uint64_t i = (band * kThreads + threadIdx.x) >> tiling.team_log2;
+    const uint64_t first =
+        (tile - band * tiling.tiles_in_row) * (kThreads * kInFlight) + (threadIdx.x & (team - 1));
+    if (i >= tiling.rows || first >= tiling.units) continue;
+    work(Turn{column.row(selection.row(i)), out + i * tiling.out_row_bytes, first, tiling.units,
+              team});
+  }
+}
+
+template <class In, class Out, class Change>
+SF_DEVICE void move_units(const Turn& turn, Change&& change) {
+  const In* from = reinterpret_cast<const In*>(turn.from) + turn.first;
+  Out* to = reinterpret_cast<Out*>(turn.to) + turn.first;
+  const uint64_t left = turn.end - turn.first;
+  In units[kInFlight] = {};
+  SF_UNROLL
+  for (unsigned u = 0; u < kInFlight; ++u) {
+    if (u * turn.stride < left) units[u] = from[u * turn.stride];
+  }
+  SF_UNROLL
+  for (unsigned u = 0; u < kInFlight; ++u) {
+    if (u * turn.stride < left) to[u * turn.stride] = change(units[u]);
+  }
+}
+
+template <class Unit>
+SF_DEVICE void copy_units(const Turn& turn) {
+  move_units<Unit, Unit>(turn, [](const Unit& unit) SF_LAMBDA { return unit; });
+}
+
+template <class Format>
+struct alignas(kPacked * sizeof(typename Format::Bits)) Packed {
+  typename Format::Bits element[kPacked];
+};
+
+template <class Visitor>
+SF_DEVICE void visit_model_float(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::kFloat32) return visitor(Native<float>{});
+  return dtype == DType::kFloat16 ? visitor(Float16{}) : visitor(BFloat16{});
+}
+
+SF_DEVICE void convert_packed(const Column& column, const Turn& turn) {
+  const auto convert_from = [&](auto source) SF_LAMBDA {
+    visit_model_float(column.to, [&](auto target) SF_LAMBDA {
+      using From = decltype(source);
+      using To = decltype(target);
+      move_units<Packed<From>, Packed<To>>(turn, [](const Packed<From>& in) SF_LAMBDA {
+        Packed<To> converted;
+        SF_UNROLL
+        for (unsigned i = 0; i < kPacked; ++i) {
+          converted.element[i] = convert<To>(From::decode(in.element[i]));
+        }
+        return converted;
+      });
+    });
+  };
+  if (column.from == DType::kUInt8) return convert_from(Native<uint8_t>{});
+  visit_model_float(column.from, convert_from);
+}
+
+// Strided rows, and the rarer conversions.
+SF_DEVICE void move_elements(const Column& column, const Turn& turn) {
+  const unsigned bytes = column.item_bytes, out_bytes = column.out_item_bytes();
+  const uint64_t end = smaller(turn.end, turn.first + kInFlight * turn.stride);
+  SF_NO_UNROLL
+  for (uint64_t e = turn.first; e < end; e += turn.stride) {
+    const char* from = turn.from + column.element_offset(e);
+    char* to = turn.to + e * out_bytes;
+    if (column.converts()) {
+      store_element(to, convert_element(load_element(from, bytes), column.from, column.to),
+                    out_bytes);
+      continue;
+    }
+    const unsigned word = smaller(bytes & (0 - bytes), 8u);
+    SF_NO_UNROLL
+    for (unsigned at = 0; at < bytes; at += word) {
+      store_element(to + at, load_element(from + at, word), word);
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    samefeed_gather(const __grid_constant__ GatherArguments arguments) {
+  const Share share = arguments.batch.share();
+  const Column& column = arguments.batch.fields[share.field];
+  const Selection& selection = arguments.batch.selection();
+  char* const out = arguments.batch.outputs[share.field];
+  const Tiling tiling(column, selection, out);
+
+  for_turns(column, selection, tiling, share, out, [&](const Turn& turn) SF_LAMBDA {
+    if (tiling.move == Move::kConvertPacked) return convert_packed(column, turn);
+    if (tiling.move == Move::kByElement) return move_elements(column, turn);
+    if (tiling.unit_bytes == kBlockBytes) return copy_units<Block>(turn);
+    visit_width(tiling.unit_bytes,
+                [&](auto format) SF_LAMBDA { copy_units<typename decltype(format)::Bits>(turn); });
+  });
+}
+
+void launch_gather(const Column* columns, size_t count, const Position& position,
+                   void* const* outputs, Queue queue) {
+  GatherArguments arguments;
+  arguments.batch.position = position;
+  launch_fields(samefeed_gather, arguments, columns, count, outputs, queue,
+                [&](const Column& column, const char* out) -> uint64_t {
+                  if (column.row_bytes() == 0) return 0;
+                  return Tiling(column, position.selection, out).tiles;
+                });
+}
+
+}  // namespace samefeed::cuda

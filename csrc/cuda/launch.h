@@ -1,0 +1,21 @@
+// The kernels' launchers. The device's context must be current.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/device.h"
+
+namespace samefeed::cuda {
+
+struct Queue {
+  cudaStream_t stream;
+  int multiprocessors;
+};
+
+void launch_fill(const Key& key, const FillField* fields, size_t count, const Position& position,
+                 void* const* outputs, Queue queue);
+void launch_gather(const Column* columns, size_t count, const Position& position,
+                   void* const* outputs, Queue queue);
+void launch_advance(Cursor* cursor, Queue queue);
+
+}  // namespace samefeed::cuda
