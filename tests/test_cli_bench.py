@@ -13,9 +13,9 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto
-from onnx_models import build, lookup, minilm, relu, renamed, save
 
 import samefeed as sf
+from onnx_models import build, lookup, minilm, relu, renamed, save
 from samefeed._cli import main
 
 SAMEFEED = [sys.executable, "-m", "samefeed"]

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import onnxruntime
 import pytest
-from onnx_models import lookup, relu, save
 
 import samefeed as sf
+from onnx_models import lookup, relu, save
 from samefeed._cli import main
 from samefeed._device import Device
 

@@ -8,9 +8,9 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
-from onnx_models import build, lookup, minilm, relu, save, session
 
 import samefeed as sf
+from onnx_models import build, lookup, minilm, relu, save, session
 from samefeed._dtypes import DTYPES
 from samefeed._models import describe
 

@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
-from onnx_models import build, session
 
 import samefeed as sf
+from onnx_models import build, session
 from samefeed._models import describe
 
 TEXT = "int64[batch, sequence] ids, int64[batch, sequence] mask"

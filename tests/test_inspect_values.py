@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_models import build, lookup, renamed, session
 
 import samefeed as sf
+from onnx_models import build, lookup, renamed, session
 from samefeed._models import describe
 
 SMALL = {

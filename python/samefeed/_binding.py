@@ -1,0 +1,96 @@
+"""Hands batches to an ONNX Runtime session through I/O binding."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from samefeed._device import CPU, Device
+from samefeed._errors import unknown_name
+from samefeed._makers import Batch, Maker
+from samefeed._sources.base import Name, Slot, Spec
+
+# A GPU provider, and its option that replays a CUDA graph.
+_GRAPH_OPTIONS = {
+    "CUDAExecutionProvider": "enable_cuda_graph",
+    "TensorrtExecutionProvider": "trt_cuda_graph_enable",
+}
+_ONNX_NAMES = {"float": "float32", "double": "float64"}
+
+
+def session_inputs(session: Any, specs: Mapping[Name, Spec], device: Device) -> dict[Name, Spec]:
+    """The fields that the session takes. Others, such as labels, are not made."""
+    if not hasattr(session, "io_binding"):
+        raise TypeError(f"bind takes an onnxruntime.InferenceSession, not {session!r:.80}")
+    if device != CPU:
+        _check_provider(session, device)
+    taken = {}
+    optional = [node for node in session.get_overridable_initializers() if node.name in specs]
+    for node in (*session.get_inputs(), *optional):
+        if node.name not in specs:
+            raise ValueError(
+                f"the model has an input {node.name!r}, but "
+                f"{unknown_name('field', node.name, specs)}"
+            )
+        taken[node.name] = spec = specs[node.name]
+        wanted = node.type.removeprefix("tensor(").removesuffix(")").replace("float8", "float8_")
+        wanted = _ONNX_NAMES.get(wanted, wanted)
+        if wanted != spec.dtype.name:
+            raise TypeError(
+                f"the model's input {node.name!r} is {wanted}, but the field is {spec.dtype.name}; "
+                f"convert it with dtypes={{{node.name!r}: {wanted!r}}}"
+            )
+    return taken
+
+
+def _check_provider(session: Any, device: Device) -> None:
+    providers = session.get_providers()
+    if providers == ["CPUExecutionProvider"]:
+        raise RuntimeError(
+            f"the feed is on {device}, but the session runs on the CPU alone; install "
+            "onnxruntime-gpu and ask for CUDAExecutionProvider (`samefeed doctor` shows what is "
+            "missing), or use device='cpu'"
+        )
+    index = session.get_provider_options().get(providers[0], {}).get("device_id", device.index)
+    if int(index) != device.index:
+        raise ValueError(
+            f"the feed is on {device}, but the session is on cuda:{index}; give both one device"
+        )
+
+
+def replays_graph(session: Any) -> bool:
+    options = session.get_provider_options()
+    return any(
+        str(options.get(provider, {}).get(option)).lower() in ("1", "true")
+        for provider, option in _GRAPH_OPTIONS.items()
+    )
+
+
+def _bound(session: Any, batch: Batch, device: Device) -> Any:
+    binding = session.io_binding()
+    for name, value in batch.items():
+        binding.bind_ortvalue_input(name, value)
+    for node in session.get_outputs():
+        # Strings and sequences exist only on the host.
+        numeric = node.type.startswith("tensor(") and node.type != "tensor(string)"
+        place = device if numeric else CPU
+        binding.bind_output(node.name, place.kind, place.index)
+    return binding
+
+
+def fresh_bindings(session: Any, maker: Maker, slots: Iterable[Slot]) -> Iterator[Any]:
+    """One each step: a binding used again would overwrite outputs that the caller still holds."""
+    return (_bound(session, batch, maker.device) for batch in maker.make_all(slots))
+
+
+def fixed_bindings(session: Any, maker: Maker, slots: Iterable[Slot]) -> Iterator[Any]:
+    """The same one each step, refilled: the session's graph has its addresses built in.
+
+    The session keeps it, since its graph outlasts this loop and this feed.
+    """
+    for slot in slots:
+        kept = vars(session).get("_samefeed_binding")
+        if kept is None:
+            batch = maker.make(slot)
+            kept = session._samefeed_binding = batch, _bound(session, batch, maker.device)
+        else:
+            maker.make_into(slot, kept[0])
+        yield kept[1]

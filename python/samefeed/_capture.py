@@ -1,0 +1,52 @@
+"""Records a feed into a CUDA graph, so that each replay makes the next step's batch."""
+
+from typing import Any
+
+from samefeed import _core
+from samefeed._errors import whole_number
+from samefeed._makers import DeviceMaker, Maker
+from samefeed._outputs import checked_outputs, shared_stream
+from samefeed._schedule import Mark, Schedule
+
+# What each live graph reads or writes. A graph may outlast its feed, and holds only addresses.
+_held: dict[_core.Replay, object] = {}
+
+
+def record(maker: Maker, schedule: Schedule, start: Mark, out: Any, stream: int | None) -> None:
+    if not isinstance(maker, DeviceMaker):
+        raise ValueError("capture needs a feed on a GPU; build it with device='cuda'")
+    if maker.host is not None or any(part.slow for part in maker.parts):
+        raise ValueError(
+            "a CUDA graph cannot replay work on the host, which this feed needs for its host=True "
+            "fields or for data too large for the device; leave those out with structure="
+        )
+    slot = full_slot(schedule, start)
+    views = checked_outputs(out, maker.specs, slot[1], maker.device)
+    if missing := [name for name in maker.specs if name not in views]:
+        raise ValueError(f"capture needs a tensor for every field, but `out` lacks {missing}")
+    if stream is None:
+        stream = shared_stream(view.stream for view in views.values())
+    if stream is None:
+        raise ValueError(
+            "capture cannot tell which stream is being captured from these tensors; pass its "
+            "handle as stream="
+        )
+
+    for replay in [replay for replay in list(_held) if replay.graph_gone]:
+        _held.pop(replay, None)
+    for part in maker.parts:
+        pointers = [views[name].pointer for name in part.names]
+        handle = whole_number("stream", stream, bits=64)
+        _held[part.plan.record(slot, schedule.pace(start), pointers, handle)] = (part, views)
+
+
+def full_slot(schedule: Schedule, start: Mark) -> tuple[int, int, int, int]:
+    """The first slot from `start`, once it is sure that every later one has the same shape."""
+    if schedule.short_rows(start) or schedule.short_rows(Mark(0)):
+        raise ValueError(
+            "a CUDA graph has fixed shapes, but this feed's last batch is short; use last='drop' "
+            "or last='wrap'"
+        )
+    if schedule.steps_after(start) == 0:
+        raise ValueError("this feed has no batches to put in a CUDA graph")
+    return schedule.slot(start, 0)

@@ -1,0 +1,121 @@
+"""Element types, and their names in NumPy, ONNX and DLPack."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from samefeed._errors import unknown_name
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    numpy: np.dtype[Any]
+    kind: str  # "b", "i", "u" or "f"; NumPy's letter for a dtype that is only copied
+    code: int | None = None  # the native core's; None for a dtype that is only copied
+    onnx: int | None = None
+    dlpack: int | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def number(self) -> int:
+        """`code`, for a dtype that is known to have one."""
+        assert self.code is not None
+        return self.code
+
+
+# Name, kind, ONNX number and DLPack code, in the order of csrc/core/dtype.h.
+_TABLE = (
+    ("bool", "b", 9, 6),
+    ("int8", "i", 3, 0),
+    ("int16", "i", 5, 0),
+    ("int32", "i", 6, 0),
+    ("int64", "i", 7, 0),
+    ("uint8", "u", 2, 1),
+    ("uint16", "u", 4, 1),
+    ("uint32", "u", 12, 1),
+    ("uint64", "u", 13, 1),
+    ("float16", "f", 10, 2),
+    ("bfloat16", "f", 16, 4),
+    ("float8_e4m3fn", "f", 17, 10),
+    ("float8_e5m2", "f", 19, 12),
+    ("float32", "f", 1, 2),
+    ("float64", "f", 11, 2),
+)
+DTYPES = {
+    name: DType(name, np.dtype(getattr(ml_dtypes, name, name)), kind, code, onnx, dlpack)
+    for code, (name, kind, onnx, dlpack) in enumerate(_TABLE)
+}
+_COMPLEX = [DType(name, np.dtype(name), "c", dlpack=5) for name in ("complex64", "complex128")]
+_BY_NUMPY = {dtype.numpy: dtype for dtype in (*DTYPES.values(), *_COMPLEX)}
+_BY_ONNX = {dtype.onnx: dtype for dtype in DTYPES.values()}
+_BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize): dtype for dtype in _BY_NUMPY.values()}
+
+
+def resolve(dtype: Any) -> DType:
+    """A dtype that values can be made in, from its name or a NumPy, torch or ml_dtypes dtype."""
+    name = str(dtype).removeprefix("torch.")
+    if name == "float":  # NumPy and torch disagree on it
+        raise ValueError("the dtype 'float' is ambiguous; use 'float32' or 'float64'")
+    if name not in DTYPES and dtype is not None:
+        try:
+            name = np.dtype(dtype).name
+        except (TypeError, ValueError):
+            if not isinstance(dtype, str) and not str(dtype).startswith("torch."):
+                raise TypeError(f"{dtype!r} is not a dtype; use a name such as 'float32'") from None
+    if name not in DTYPES:
+        raise unknown_name("dtype", name, DTYPES)
+    return DTYPES[name]
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """Any NumPy dtype, in native byte order."""
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return _BY_NUMPY.get(native) or DType(str(native), native, native.kind)
+
+
+def from_onnx(number: int) -> DType | None:
+    return _BY_ONNX.get(number)
+
+
+def from_dlpack(code: int, bits: int) -> DType:
+    if (code, bits) not in _BY_DLPACK:
+        raise TypeError(f"its DLPack dtype (code {code}, {bits} bits) is not supported")
+    return _BY_DLPACK[code, bits]
+
+
+@cache
+def _float_info(dtype: DType) -> Any:
+    finfo: Any = ml_dtypes.finfo
+    return finfo(dtype.numpy)
+
+
+def whole_range(dtype: DType) -> tuple[int, int]:
+    """The widest range in which the dtype holds every whole number."""
+    if dtype.kind == "b":
+        return 0, 1
+    if dtype.kind == "f":
+        most = 2 << int(_float_info(dtype).nmant)
+        return -most, most
+    info = np.iinfo(dtype.numpy)
+    return int(info.min), int(info.max)
+
+
+def largest(dtype: DType) -> float:
+    return float(_float_info(dtype).max)
+
+
+def holds_magnitude(dtype: DType, magnitude: float) -> bool:
+    """Whether `magnitude` rounds to one of a float dtype's finite values."""
+    info = _float_info(dtype)
+    half_step = 2.0 ** (int(info.maxexp) - 2 - int(info.nmant))
+    return magnitude - largest(dtype) < half_step

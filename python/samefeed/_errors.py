@@ -1,0 +1,48 @@
+"""Checks and messages that several modules share."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+_MOST_LISTED = 20
+
+
+def unknown_name(what: str, name: object, known: Iterable[object]) -> ValueError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    from difflib import get_close_matches
+
+    names = list(known)
+    by_spelling = {str(each).lower(): each for each in names}
+    near = get_close_matches(str(name).lower(), by_spelling, n=1)
+    hint = f"; did you mean {by_spelling[near[0]]!r}?" if near else "."
+    listed = ", ".join(map(repr, names[:_MOST_LISTED]))
+    if len(names) > _MOST_LISTED:
+        listed += f" and {len(names) - _MOST_LISTED} more"
+    choices = f"Choose from {listed}" if names else "There is none to choose from"
+    return ValueError(f"there is no {what} {name!r}{hint} {choices}")
+
+
+def whole_number(what: str, value: Any, minimum: int | None = 0, bits: int | None = None) -> int:
+    """`value` as an int, at least `minimum` and below 2**`bits`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be a whole number, not {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{what} must be at least {minimum}, not {number}")
+    if bits is not None and number >> bits > 0:
+        raise ValueError(f"{what} must be below 2**{bits}, not {number}")
+    return number
+
+
+def one_of(what: str, value: Any, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise unknown_name(what, value, choices)
+    return value
+
+
+def byte_count(count: int) -> str:
+    """A size for a message, such as '1.5 GiB'."""
+    units = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{count / 1024**power:.4g} {units[power]}"

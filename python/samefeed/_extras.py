@@ -1,0 +1,38 @@
+"""Optional packages, imported on first use."""
+
+import importlib
+import sys
+from types import ModuleType
+
+_EXTRA_OF = {
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "google": "onnx",
+    "torch": "torch",
+    "cupy": "cupy",
+}
+
+
+def install_command(extra: str) -> str:
+    return f"pip install '.[{extra}]'"
+
+
+def require(module: str) -> ModuleType:
+    """Imports `module`, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or package).partition(".")[0] != package:
+            raise  # it is installed, but broken
+        extra = _EXTRA_OF[package]
+        raise ImportError(
+            f"this needs {package}, which comes with samefeed[{extra}]; "
+            f"in samefeed's source folder run: {install_command(extra)}"
+        ) from error
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: no value has a type whose module was never loaded."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)

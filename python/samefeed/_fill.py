@@ -1,0 +1,50 @@
+"""`fill`: a stretch of one field's stream, written into the caller's tensor."""
+
+from typing import Any, TypeVar
+
+from samefeed import _core
+from samefeed._device import CPU, parse_device
+from samefeed._errors import whole_number
+from samefeed._field import STREAM_ELEMENTS, checked_values, stream_id
+from samefeed._outputs import writable_view, writing
+from samefeed._sources.subset import Stage
+from samefeed._values import Values
+
+_Tensor = TypeVar("_Tensor")
+
+
+def fill(
+    out: _Tensor,
+    values: Values,
+    *,
+    seed: int = 0,
+    name: str = "",
+    start: int = 0,
+    device: Any = None,
+) -> _Tensor:
+    """Writes elements `start...` of the stream of field `name` into `out`, and returns it.
+
+    `out` is any writable contiguous tensor, and is filled where it lies. If `device` is given,
+    a tensor that lies elsewhere is an error.
+    """
+    view = writable_view(out, "out")
+    if device is not None:
+        wanted = parse_device(device, view.device.index)
+        wanted.check()
+        if wanted != view.device:
+            raise ValueError(f"out is on {view.device}, but device is {wanted}; move it there")
+    if view.dtype.code is None:
+        raise TypeError(f"out has dtype {view.dtype.name}; use a bool, integer or float tensor")
+    recipe = checked_values(values)._recipe(view.dtype, view.shape)
+    start = whole_number("start", start, bits=64)
+    if start + view.size > STREAM_ELEMENTS:
+        raise ValueError(
+            f"{view.size} elements from {start} pass the end of the stream, which has 2**64"
+        )
+
+    order = _core.Order(0, whole_number("the seed", seed, bits=64), 0, 0, [Stage()])
+    plan = _core.Plan(order, None if view.device == CPU else view.device.gpu)
+    plan.add_fill(recipe, stream_id(name), 1, True, view.dtype.number)
+    with writing([out], view.device, view.stream) as stream:
+        plan.run((start, view.size, 0, 0), [view.pointer], stream)
+    return out

@@ -1,0 +1,76 @@
+"""What this process may use of the machine, and the core's settings that follow from it."""
+
+import math
+import os
+from functools import cache
+from typing import Any
+
+from samefeed import _core
+from samefeed._errors import whole_number
+
+_MOST_THREADS = 1024
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads make a large batch on the CPU. The bytes do not depend on it."""
+    _core.set_num_threads(min(whole_number("the number of threads", n, 1), _MOST_THREADS))
+
+
+def build_info() -> dict[str, Any]:
+    """The instruction set in use, the threads, whether CUDA was built, and the CUDA devices."""
+    return {
+        "isa": _core.isa(),
+        "threads": _core.num_threads(),
+        "cuda": _core.cuda_built(),
+        "devices": [
+            {
+                "device": f"cuda:{index}",
+                "name": found.name,
+                "capability": f"{found.major}.{found.minor}",
+                "memory": found.memory,
+            }
+            for index, found in enumerate(_core.survey().devices)
+        ],
+    }
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in a container's limit files; none if there is no such limit."""
+    try:
+        words = []
+        for name in names:
+            with open(f"/sys/fs/cgroup/{name}") as file:
+                words += file.read().split()
+        numbers = [int(word) for word in words]
+    except (OSError, ValueError):
+        return []
+    return numbers if min(numbers, default=0) > 0 else []
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    return min(cores or 1, math.ceil(quota[0] / quota[1]) if quota else _MOST_THREADS)
+
+
+@cache
+def host_memory() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = _cgroup_numbers("memory.max") + _cgroup_numbers("memory/memory.limit_in_bytes")
+    return min([physical, *limits])
+
+
+def configure() -> None:
+    """Applies the defaults and the environment, at import."""
+    set_num_threads(_usable_cores())
+    cap = os.environ.get("SAMEFEED_POOL_BYTES") or str(min(host_memory() // 8, 2 << 30))
+    if not cap.isdecimal():
+        raise ValueError(f"SAMEFEED_POOL_BYTES must be a number of bytes, not {cap!r}")
+    _core.set_pool_cap(min(int(cap), host_memory()))
+    if isa := os.environ.get("SAMEFEED_ISA"):
+        try:
+            _core.use_isa(isa.lower())
+        except ValueError as error:
+            raise ValueError(f"SAMEFEED_ISA is {isa!r}, but {error}") from None

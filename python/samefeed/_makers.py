@@ -1,0 +1,132 @@
+"""Joins a source's native plans to a target's tensors: a slot goes in, a batch comes out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from samefeed import _core
+from samefeed._ahead import map_ahead
+from samefeed._device import CPU, Device
+from samefeed._outputs import checked_outputs, shared_stream, writing
+from samefeed._sources.base import Name, Slot, Source, Spec, Work
+from samefeed._targets import Target, View
+
+Batch = dict[Name, Any]
+
+
+class Maker(ABC):
+    make: Callable[[Slot], Batch]
+
+    def __init__(self, specs: Mapping[Name, Spec], target: Target, device: Device) -> None:
+        self.specs, self.target, self.device = specs, target, device
+
+    def make_all(self, slots: Iterable[Slot]) -> Iterator[Batch]:
+        return map(self.make, slots)
+
+    def make_into(self, slot: Slot, out: Any) -> Batch:
+        """Fields that `out` leaves out get new tensors."""
+        return self.write(slot, out, checked_outputs(out, self.specs, slot[1], self.device))
+
+    @abstractmethod
+    def write(self, slot: Slot, out: Batch, views: Mapping[Name, View]) -> Batch: ...
+
+
+class HostMaker(Maker):
+    def __init__(
+        self, source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
+    ) -> None:
+        super().__init__(specs, target, CPU)
+        (self._part,) = source._parts(specs, order, CPU)
+        outputs = [(name, s.dtype.numpy, s.shape, s.batched) for name, s in specs.items()]
+        self._make_arrays = _core.ArrayMaker(self._part.plan, outputs).make
+        self.make = self._make_arrays if target.name == "numpy" else self._make_tensors
+
+    def _make_tensors(self, slot: Slot) -> Batch:
+        batch, wrap = self._make_arrays(slot), self.target.from_host
+        for name, spec in self.specs.items():
+            batch[name] = wrap(batch[name], spec.dtype)
+        return batch
+
+    def write(self, slot: Slot, out: Batch, views: Mapping[Name, View]) -> Batch:
+        batch, pointers = {}, []
+        for name, spec in self.specs.items():
+            if name in out:
+                batch[name] = out[name]
+                pointers.append(views[name].pointer)
+            else:
+                array = np.empty(spec.batch_shape(slot[1]), spec.dtype.numpy)
+                batch[name] = self.target.from_host(array, spec.dtype)
+                pointers.append(array.ctypes.data)
+        with writing([out[name] for name in self.specs if name in out], CPU, None):
+            self._part.plan.run(slot, pointers, 0)
+        return batch
+
+
+class DeviceMaker(Maker):
+    def __init__(
+        self, source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
+    ) -> None:
+        super().__init__(specs, target, target.device)
+        self.resident = {name: spec for name, spec in specs.items() if not spec.host}
+        hosted = {name: spec for name, spec in specs.items() if spec.host}
+        self.parts = source._parts(self.resident, order, self.device)
+        self.host = HostMaker(source, hosted, order, target) if hosted else None
+
+    def _load(self, slot: Slot) -> tuple[Slot, list[Work]]:
+        return slot, [part.load(slot) for part in self.parts]
+
+    def make(self, slot: Slot) -> Batch:
+        return self._make_loaded(*self._load(slot))
+
+    def make_all(self, slots: Iterable[Slot]) -> Iterator[Batch]:
+        if not any(part.slow for part in self.parts):
+            return super().make_all(slots)
+        return (self._make_loaded(*loaded) for loaded in map_ahead(self._load, slots))
+
+    def _allocate(self, names: Iterable[Name], rows: int) -> tuple[Batch, dict[Name, int]]:
+        tensors, pointers = {}, {}
+        for name in names:
+            spec = self.specs[name]
+            tensors[name], pointers[name] = self.target.empty(spec.batch_shape(rows), spec.dtype)
+        return tensors, pointers
+
+    def _launch(self, works: list[Work], pointers: Mapping[Name, int], stream: int) -> None:
+        for part, work in zip(self.parts, works, strict=True):
+            work.plan.run(work.slot, [pointers[name] for name in part.names], stream)
+
+    def _make_loaded(self, slot: Slot, works: list[Work]) -> Batch:
+        tensors, pointers = self._allocate(self.resident, slot[1])
+        self._launch(works, pointers, self.target.stream())
+        batch = self.target.hand_over(tensors)
+        if self.host is None:
+            return batch
+        batch |= self.host.make(slot)
+        return {name: batch[name] for name in self.specs}
+
+    def write(self, slot: Slot, out: Batch, views: Mapping[Name, View]) -> Batch:
+        _, works = self._load(slot)
+        given = {name: views[name] for name in self.resident if name in views}
+        made, pointers = self._allocate([n for n in self.resident if n not in given], slot[1])
+        pointers |= {name: view.pointer for name, view in given.items()}
+        streams = [view.stream for view in given.values()] + [self.target.stream()] * bool(made)
+        with writing([out[name] for name in given], self.device, shared_stream(streams)) as stream:
+            self._launch(works, pointers, stream)
+        batch = {**out, **self.target.hand_over(made)}
+        if self.host is not None:
+            batch |= self.host.write(slot, out, views)
+        return {name: batch[name] for name in self.specs}
+
+
+def maker_for(
+    source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
+) -> Maker:
+    for name, spec in specs.items():
+        if not target.supports(spec.dtype):
+            raise TypeError(
+                f"field {name!r} is {spec.dtype.name}, which to={target.name!r} cannot hold; "
+                "convert it with dtypes=, or choose another `to`"
+            )
+    kind = HostMaker if target.device == CPU else DeviceMaker
+    return kind(source, specs, order, target)

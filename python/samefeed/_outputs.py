@@ -1,0 +1,73 @@
+"""The caller's own tensors as outputs: checked first, then written in the right order."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+from samefeed._device import CPU, Device
+from samefeed._errors import unknown_name
+from samefeed._sources.base import Name, Spec
+from samefeed._targets import View, view_of
+from samefeed._targets.torch import note_written
+
+
+def writable_view(tensor: Any, what: str) -> View:
+    view = view_of(tensor, what)
+    if not view.writable:
+        raise ValueError(
+            f"{what} is read-only, or requires gradients; use a writable copy, or torch.no_grad()"
+        )
+    if not view.contiguous:
+        raise ValueError(
+            f"{what} is strided (shape {view.shape}, strides {view.strides} in bytes); use a "
+            "C-contiguous tensor"
+        )
+    if view.swapped:
+        raise ValueError(f"{what} is not in native byte order; use a tensor that is")
+    return view
+
+
+def checked_outputs(
+    out: Any, specs: Mapping[Name, Spec], rows: int, device: Device
+) -> dict[Name, View]:
+    if not isinstance(out, Mapping):
+        raise TypeError(f"out must map field names to tensors, but is a {type(out).__name__}")
+    views = {}
+    for name, tensor in out.items():
+        if name not in specs:
+            raise unknown_name("field", name, specs)
+        spec, what = specs[name], f"out[{name!r}]"
+        views[name] = view = writable_view(tensor, what)
+        place, shape = CPU if spec.host else device, spec.batch_shape(rows)
+        if view.device != place:
+            raise ValueError(f"{what} is on {view.device}, but must be on {place}; move it there")
+        if view.dtype != spec.dtype:
+            raise TypeError(f"{what} has dtype {view.dtype.name}, but needs {spec.dtype.name}")
+        if view.shape != shape:
+            raise ValueError(f"{what} has shape {view.shape}, but this batch needs {shape}")
+    placed = sorted((v.pointer, v.nbytes, repr(n)) for n, v in views.items() if v.nbytes)
+    for (start, size, name), (next_start, _, next_name) in pairwise(placed):
+        if start + size > next_start:
+            raise ValueError(f"out[{name}] and out[{next_name}] overlap; give each its own memory")
+    return views
+
+
+def shared_stream(streams: Iterable[int | None]) -> int | None:
+    """The one stream that all are on, if there is one."""
+    distinct = set(streams)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+@contextmanager
+def writing(tensors: Iterable[Any], device: Device, stream: int | None) -> Iterator[int]:
+    """Gives the stream to write on. If the tensors' own is unknown, it waits on both sides."""
+    if device == CPU or stream is not None:
+        yield stream or 0
+    else:
+        gpu = device.gpu
+        gpu.order_after_all()
+        yield gpu.stream
+        gpu.wait(gpu.stream)
+    for tensor in tensors:
+        note_written(tensor)

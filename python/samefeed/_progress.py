@@ -1,0 +1,82 @@
+"""How far a feed's loops have come, and the checkpoint that says so."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samefeed._errors import whole_number
+from samefeed._schedule import Mark, Schedule
+
+_VERSION = 1
+
+
+class Progress:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._go_to(schedule.start_of(0))
+
+    def _go_to(self, mark: Mark) -> None:
+        self.start = mark  # of every loop, until the epoch ends
+        self._received = 0  # steps after it, by the loop that got furthest
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = whole_number("the epoch", epoch, bits=63)
+        if epoch != self.start.epoch:
+            self._go_to(self._schedule.start_of(epoch))
+
+    def note(self, start: Mark, received: int, finished: bool) -> None:
+        """A loop that began at `start` has got `received` steps past it."""
+        if start is not self.start:
+            return  # the feed has moved on since
+        if finished:
+            self.set_epoch(start.epoch + 1)
+        elif received > self._received:
+            self._received = received
+
+    def _fingerprint(self) -> dict[str, Any]:
+        """All that decides which row lies at a position."""
+        schedule = self._schedule
+        rows, stages = schedule.subset.stored()
+        window = schedule.stride if schedule.order == "windows" else None
+        return {
+            "seed": schedule.seed,
+            "order": schedule.order,
+            "rows": rows,
+            "subset": stages,
+            "window": window,
+        }
+
+    def state(self) -> dict[str, Any]:
+        mark = self._schedule.after(self.start, self._received)
+        return {"version": _VERSION, **mark._asdict(), "fingerprint": self._fingerprint()}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        keys = ("version", "fingerprint", *Mark._fields)
+        if isinstance(state, Mapping) and state.get("version", _VERSION) != _VERSION:
+            raise ValueError(
+                f"the state has version {state['version']!r}, and this samefeed reads version "
+                f"{_VERSION}; upgrade samefeed"
+            )
+        if not isinstance(state, Mapping) or not all(key in state for key in keys):
+            raise ValueError(f"{state!r:.120} did not come from a feed's state_dict()")
+        saved = state["fingerprint"] if isinstance(state["fingerprint"], Mapping) else {}
+        differences = [
+            f"{key} is {saved.get(key)!r} in the state and {here!r} here"
+            for key, here in self._fingerprint().items()
+            if saved.get(key) != here
+        ]
+        if differences:
+            raise ValueError(
+                f"the state is from another set-up: {'; '.join(differences)}. Build the feed as it "
+                "was, or start an epoch afresh with set_epoch()"
+            )
+        mark = Mark(*(whole_number(f"the state's {key}", state[key]) for key in Mark._fields))
+        whole_number("the state's epoch", mark.epoch, bits=63)
+        used_up = mark.row > 0 and self._schedule.steps_after(mark) == 0
+        self._go_to(self._schedule.start_of(mark.epoch + 1) if used_up else mark)
+
+    def stored(self) -> tuple[list[int], int]:
+        """For a pickle, whose copy carries on exactly as the original would."""
+        return list(self.start), self._received
+
+    def restore(self, start: list[int], received: int) -> None:
+        self.start, self._received = Mark(*start), received

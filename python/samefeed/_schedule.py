@@ -1,0 +1,127 @@
+"""Which positions each step of an epoch takes on this rank. The core turns them into rows."""
+
+import warnings
+from typing import NamedTuple
+
+from samefeed import _core
+from samefeed._errors import one_of, whole_number
+from samefeed._sources.base import ROW_BITS, Slot, Source
+
+ORDERS = ("sequential", "shuffle", "windows")  # as numbered in csrc/core/order.h
+_LAST = ("short", "drop", "wrap")
+
+
+class Mark(NamedTuple):
+    """A point between two steps. `row` counts over all ranks, so it outlasts their number."""
+
+    epoch: int
+    row: int = 0
+    step: int = 0
+    # Where the epoch begins in an endless source.
+    first_row: int = 0
+    first_step: int = 0
+
+
+class Schedule:
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int,
+        order: str,
+        last: str,
+        seed: int,
+        steps: int | None,
+        shard: tuple[int, int],
+    ) -> None:
+        self.batch_size = whole_number("batch_size", batch_size, 1, ROW_BITS)
+        self.order, self.last = one_of("order", order, ORDERS), one_of("last=", last, _LAST)
+        self.seed = whole_number("the seed", seed, bits=64)
+        self.steps = None if steps is None else whole_number("steps", steps, bits=63)
+        self.shard, self.subset = shard, source._subset
+        self.rows = rows = self.subset.rows
+        self.stride = whole_number("batch_size * world", self.batch_size * shard[1], 1, ROW_BITS)
+        self._offset = shard[0] * self.batch_size
+        self._windows = order == "windows"
+        self._stream_ends = source._stream_ends()
+
+        if rows is None and order != "sequential":
+            raise ValueError(f"order={order!r} needs a source with an end; give Random its `rows`")
+        if self._windows and rows:
+            if rows < self.stride:
+                raise ValueError(
+                    f"a window of {self.stride} rows does not fit in {rows}; use a smaller "
+                    "batch_size, or order='shuffle'"
+                )
+            rows += -rows % self.stride
+        ends = (rows, None if self.steps is None else self.steps * self.stride)
+        self._end = min((end for end in ends if end is not None), default=None)
+        self.length = self.steps_after(Mark(0))
+        self.native = _core.Order(
+            ORDERS.index(order), self.seed, self.rows or 0, self.stride, self.subset.stages
+        )
+        self._warn_of_empty_batches()
+
+    def _warn_of_empty_batches(self) -> None:
+        left, world = self.short_rows(Mark(0)), self.shard[1]
+        if 0 < left < world:
+            warnings.warn(
+                f"the last step has {left} rows for {world} ranks, so ranks from {left} up get a "
+                "batch of no rows; use last='drop' or last='wrap' to avoid that",
+                stacklevel=4,
+            )
+
+    @property
+    def most_rows(self) -> int:
+        """In any one batch."""
+        wraps = self.rows is None or (self.rows > 0 and self.last == "wrap")
+        return self.batch_size if wraps else min(self.batch_size, self.rows or 0)
+
+    def start_of(self, epoch: int) -> Mark:
+        steps = epoch * (self.steps or 0) if self.rows is None else 0
+        return Mark(epoch, 0, 0, steps * self.stride, steps)
+
+    def after(self, mark: Mark, steps: int) -> Mark:
+        row = mark.row + steps * self.stride
+        return mark._replace(row=row, step=mark.step + steps)
+
+    def steps_after(self, mark: Mark) -> int | None:
+        """Until the epoch ends; None if it never does."""
+        if self._end is None:
+            return None
+        whole, left = divmod(max(self._end - mark.row, 0), self.stride)
+        return whole + (left > 0 and self.last != "drop")
+
+    def short_rows(self, mark: Mark) -> int:
+        """The rows of the epoch's last step over all ranks, if that step is short; else 0."""
+        if self._end is None or self.last != "short":
+            return 0
+        return max(self._end - mark.row, 0) % self.stride
+
+    def slot(self, mark: Mark, steps: int) -> Slot:
+        """The batch `steps` after `mark`, which must be within the epoch."""
+        epoch, row, step, first_row, first_step = mark
+        row += steps * self.stride
+        step += steps + first_step
+        if self._windows:
+            return self._offset, self.batch_size, step, epoch
+        first, count = first_row + row + self._offset, self.batch_size
+        if self._end is not None and self._end - row < self.stride and self.last == "short":
+            rank, world = self.shard
+            each, extra = divmod(self._end - row, world)
+            first, count = first_row + row + rank * each + min(rank, extra), each + (rank < extra)
+        if self.rows is None:
+            rows_in_stream, steps_in_stream = self._stream_ends
+            if first + count > rows_in_stream or step >= steps_in_stream:
+                raise IndexError(
+                    f"step {step} is past the end of the stream, which has 2**64 elements a field"
+                )
+        return first, count, step, epoch
+
+    def pace(self, mark: Mark) -> tuple[int, int, int, int]:
+        """For a cursor on the device: `Progress` of csrc/core/cursor.h, after its slot."""
+        if self.rows is not None:
+            stride = 0 if self._windows else self.stride
+            return stride, self.steps_after(mark) or 0, self._offset, self.length or 0
+        first, count, step, _ = self.slot(mark, 0)
+        rows, steps = self._stream_ends
+        return self.stride, min((rows - first - count) // self.stride + 1, steps - step), 0, 0

@@ -1,0 +1,152 @@
+"""A table made of arrays that are already in memory, on the host or on a device."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from samefeed import _core
+from samefeed._device import CPU, Device
+from samefeed._extras import is_instance
+from samefeed._public import public
+from samefeed._sources.base import Name, Part, Source, Spec
+from samefeed._sources.columns import gather_plan
+from samefeed._sources.stored import restore_array, store_array
+from samefeed._sources.subset import Subset
+from samefeed._sources.transfer import StagedPart, fits, upload
+from samefeed._targets import View, view_of
+
+
+@public
+class Arrays(Source):
+    """NumPy, torch, CuPy, DLPack or pandas arrays of equal length, used where they lie.
+
+    A mapping gives dicts, a tuple gives tuples, and one array gives its batches alone.
+    """
+
+    def __init__(self, arrays: Any) -> None:
+        named: dict[Name, Any]
+        if isinstance(arrays, Mapping) or is_instance(arrays, "pandas", "DataFrame"):
+            named = dict(arrays.items())
+            if len(named) != len(arrays.keys()):
+                raise ValueError("the DataFrame has several columns of one name; rename them")
+        elif isinstance(arrays, tuple | list):
+            named = dict(enumerate(arrays))
+            self._structure = tuple(named)
+        else:
+            named, self._structure = {0: arrays}, 0
+        if not named:
+            raise ValueError("Arrays needs at least one array")
+
+        self._arrays = {name: _as_array(array) for name, array in named.items()}
+        self._columns = {name: _column(name, array) for name, array in self._arrays.items()}
+        lengths = {name: view.shape[0] for name, view in self._columns.items()}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{name!r} has {rows}" for name, rows in lengths.items())
+            raise ValueError(f"the arrays must have equal lengths, but {listed} rows")
+        self._specs = {name: Spec(v.shape[1:], v.dtype) for name, v in self._columns.items()}
+        self._subset = Subset(max(lengths.values()))
+        # Shared with slices and splits, so that each array is uploaded once.
+        self._uploads: dict[tuple[Name, Device], View] = {}
+        self._uploading = threading.Lock()
+
+    def _resident(self, names: list[Name], device: Device) -> dict[Name, View]:
+        """Those of the arrays that are on `device`, after an upload if there is room."""
+        found = {}
+        for name in names:
+            place = self._columns[name].device
+            if place == device:
+                found[name] = self._columns[name]
+            elif place != CPU:
+                raise ValueError(
+                    f"array {name!r} is on {place}, but the feed is for {device}; use "
+                    f"device='{place}', or move the array"
+                )
+        if device == CPU:
+            return found
+        if found:
+            device.synchronize()  # their owner may still be writing them
+        with self._uploading:
+            hosted = [name for name in names if name not in found]
+            missing = [name for name in hosted if (name, device) not in self._uploads]
+            if fits(sum(self._columns[name].nbytes for name in missing), device):
+                for name in missing:
+                    self._uploads[name, device] = upload(self._columns[name], device)
+            found |= {n: self._uploads[n, device] for n in hosted if (n, device) in self._uploads}
+        return found
+
+    def _parts(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> list[Part]:
+        resident = self._resident(list(specs), device)
+        columns = [(view, specs[name].dtype) for name, view in resident.items()]
+        parts = [Part(list(resident), gather_plan(columns, order, device), resident)]
+        if rest := {name: self._columns[name] for name in specs if name not in resident}:
+            parts.append(StagedPart(rest, specs, order, device))
+        return [part for part in parts if part.names]
+
+    def _views(self, specs: Mapping[Name, Spec], device: Device) -> dict[Name, View] | None:
+        resident = self._resident(list(specs), device)
+        ready = {
+            name: view
+            for name, view in resident.items()
+            if view.contiguous
+            and not view.swapped
+            and view.dtype == specs[name].dtype
+            and view.pointer % view.dtype.numpy.alignment == 0
+        }
+        return {name: ready[name] for name in specs} if len(ready) == len(specs) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "arrays": {n: store_array(a, self._columns[n]) for n, a in self._arrays.items()},
+            "structure": self._structure,
+            "subset": self._subset.stored(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Arrays.__init__(self, {n: restore_array(*a) for n, a in state["arrays"].items()})
+        self._structure = state["structure"]
+        self._subset = Subset.restored(*state["subset"])
+
+
+def _as_array(given: Any) -> Any:
+    """Something that `view_of` reads, and whose memory its owner can no longer move."""
+    if is_instance(given, "torch", "Tensor"):
+        return _pinned_in_place(given.detach().resolve_conj().resolve_neg())
+    if is_instance(given, "pandas", "DataFrame") or is_instance(given, "pandas", "Series"):
+        given = given.to_numpy()
+    elif isinstance(given, list | tuple | range):
+        given = np.array(given)
+    if not isinstance(given, np.ndarray):
+        return given
+    if given.dtype.names and not given.dtype.isnative:  # fields of mixed byte order
+        return given.astype(given.dtype.newbyteorder("="))
+    return given
+
+
+def _pinned_in_place(tensor: Any) -> Any:
+    if tensor.device.type == "cpu" and tensor.layout == sys.modules["torch"].strided:
+        # Exporting to NumPy makes torch refuse to reallocate the storage.
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+    return tensor
+
+
+def _column(name: Name, array: Any) -> View:
+    if is_instance(array, "numpy.ma", "MaskedArray") and array.mask.any():
+        raise ValueError(f"array {name!r} has masked values; fill them first, with .filled()")
+    view = view_of(array, f"array {name!r}")
+    if view.dtype.numpy.hasobject:
+        raise TypeError(
+            f"array {name!r} holds Python objects (ragged rows, strings or mixed columns); "
+            "convert it to one numeric dtype, or to fixed-width text with astype(str)"
+        )
+    if not view.shape:
+        raise ValueError(f"array {name!r} is a scalar; it needs an axis of rows")
+    if isinstance(array, np.ndarray):
+        # NumPy refuses to resize an array that is weakly referenced, even with refcheck=False.
+        base = array.base if isinstance(array.base, np.ndarray) else array
+        view.owner = (array, weakref.ref(base))
+    return view

@@ -1,0 +1,115 @@
+"""What every source is to its user, and to a feed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+from samefeed import _core
+from samefeed._device import Device
+from samefeed._dtypes import DType
+from samefeed._errors import whole_number
+from samefeed._sources.subset import Subset
+from samefeed._targets import View
+from samefeed._values import Shape
+
+Name = str | int  # the arrays of a tuple are numbered
+Slot = tuple[int, int, int, int]  # first position, rows, step, epoch
+_Self = TypeVar("_Self", bound="Source")
+
+ROW_BITS = 62  # the shuffle's limit
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a field's tensors look like."""
+
+    shape: Shape
+    dtype: DType
+    batched: bool = True
+    host: bool = False
+
+    def batch_shape(self, rows: int) -> Shape:
+        return (rows, *self.shape) if self.batched else self.shape
+
+    def batch_bytes(self, rows: int) -> int:
+        return prod(self.batch_shape(rows)) * self.dtype.itemsize
+
+
+class Work(NamedTuple):
+    """A native call that is ready but for its outputs."""
+
+    plan: _core.Plan
+    slot: Slot
+    kept: object = None  # what the plan points to, until it has been queued
+
+
+class Part:
+    """Fields that one native call writes."""
+
+    slow = False  # whether `load` takes long enough to be run ahead, in the background
+
+    def __init__(self, names: list[Name], plan: _core.Plan, kept: object = None) -> None:
+        self.names, self.plan, self._kept = names, plan, kept
+
+    def load(self, slot: Slot) -> Work:
+        return Work(self.plan, slot)
+
+
+class Source(ABC):
+    """A table of rows. Slices and splits of it copy no data."""
+
+    _specs: dict[Name, Spec]
+    _subset: Subset
+    _structure: Any = None  # a feed's default
+
+    @abstractmethod
+    def _parts(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> list[Part]:
+        """Prepares these fields, in these dtypes, to be written on `device`."""
+
+    def _views(self, specs: Mapping[Name, Spec], device: Device) -> dict[Name, View] | None:
+        """The whole of these fields, if they already lie on `device` as batches would."""
+        return None
+
+    def _stream_ends(self) -> tuple[int, int]:
+        """How many rows and steps an endless source really has."""
+        return 2**64 - 1, 2**64 - 1
+
+    def __len__(self) -> int:
+        if self._subset.rows is None:
+            raise TypeError("an endless source has no length; give it `rows`, or slice it")
+        return self._subset.rows
+
+    def __bool__(self) -> bool:
+        return self._subset.rows != 0
+
+    def __getitem__(self: _Self, rows: slice) -> _Self:
+        if not isinstance(rows, slice):
+            raise TypeError(
+                f"a source takes slices such as source[:100], not {rows!r}; a Feed gives its data"
+            )
+        subset = self._subset.sliced(rows)
+        if self._subset.rows is None:
+            whole_number("the slice's stop", rows.stop, bits=ROW_BITS)
+            if rows.stop > self._stream_ends()[0]:
+                raise ValueError(f"row {rows.stop} is past the end of the stream")
+        return self._with(subset)
+
+    def split(self: _Self, fraction: float, seed: int = 0) -> tuple[_Self, _Self]:
+        """Two disjoint random parts. The first has `fraction` of the rows, rounded to nearest."""
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"split's fraction must be from 0 to 1, not {fraction!r}")
+        cut = min(round(len(self) * fraction), len(self))
+        mixed = self._with(self._subset.shuffled(whole_number("split's seed", seed, bits=64)))
+        return mixed[:cut], mixed[cut:]
+
+    def _with(self: _Self, subset: Subset) -> _Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _subset=subset)
+        return twin
+
+    def __repr__(self) -> str:
+        rows = "endless" if self._subset.rows is None else f"{self._subset.rows} rows"
+        fields = (f"{name!r}: {s.dtype.name}{list(s.shape)}" for name, s in self._specs.items())
+        return f"<{type(self).__name__}, {rows}: {', '.join(fields)}>"

@@ -1,0 +1,74 @@
+"""A table of seeded random rows that is never stored."""
+
+from collections.abc import Mapping
+from math import prod
+from types import MappingProxyType
+from typing import Any
+
+from samefeed import _core
+from samefeed._device import CPU, Device
+from samefeed._dtypes import DTYPES
+from samefeed._errors import whole_number
+from samefeed._field import STREAM_ELEMENTS, Field, stream_id
+from samefeed._public import public
+from samefeed._sources.base import ROW_BITS, Name, Part, Source, Spec
+from samefeed._sources.subset import Subset
+
+
+@public
+class Random(Source):
+    """Rows made from a feed's seed. With `rows=None` it is endless, and only sequential."""
+
+    def __init__(self, fields: Mapping[str, Field], rows: int | None = None) -> None:
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"Random takes a mapping of names to Fields, not {fields!r:.80}")
+        self._fields = dict(fields)
+        self._specs = {}
+        for name, field in self._fields.items():
+            stream_id(name)
+            if not isinstance(field, Field):
+                raise TypeError(f"field {name!r} must be a Field(shape, dtype), not {field!r:.80}")
+            self._specs[name] = Spec(field.shape, DTYPES[field.dtype], field.batched, field.host)
+        if rows is not None:
+            rows = whole_number("rows", rows, bits=ROW_BITS)
+            for name, field in self._fields.items():
+                if rows > _rows_in_stream(field):
+                    raise ValueError(
+                        f"{rows} rows pass the end of the stream of field {name!r}, which has "
+                        f"{_rows_in_stream(field)} of that shape"
+                    )
+        self._subset = Subset(rows)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return MappingProxyType(self._fields)
+
+    def _parts(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> list[Part]:
+        plan = _core.Plan(order, None if device == CPU else device.gpu)
+        for name, spec in specs.items():
+            field = self._fields[str(name)]
+            elements = prod(field.shape)
+            plan.add_fill(
+                field._recipe(), stream_id(str(name)), elements, field.batched, spec.dtype.number
+            )
+        return [Part(list(specs), plan)]
+
+    def _stream_ends(self) -> tuple[int, int]:
+        rows, steps = super()._stream_ends()
+        for field in self._fields.values():
+            if field.batched:
+                rows = min(rows, _rows_in_stream(field))
+            else:
+                steps = min(steps, _rows_in_stream(field))
+        return rows, steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"fields": self._fields, "subset": self._subset.stored()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Random.__init__(self, state["fields"])
+        self._subset = Subset.restored(*state["subset"])
+
+
+def _rows_in_stream(field: Field) -> int:
+    return STREAM_ELEMENTS // max(prod(field.shape), 1)

@@ -1,0 +1,65 @@
+"""Host arrays on their way to a device: all at once if they fit, else batch by batch."""
+
+from collections.abc import Mapping
+from math import prod
+
+from samefeed import _core
+from samefeed._device import CPU, Device
+from samefeed._sources.base import Name, Part, Slot, Spec, Work
+from samefeed._sources.columns import IN_ORDER, gather_plan
+from samefeed._targets import View
+from samefeed._targets.buffer import device_buffer
+
+_CHUNK_BYTES = 32 << 20
+
+
+def fits(size: int, device: Device) -> bool:
+    """Half of what is free is left for the model."""
+    return size <= device.gpu.free_memory() // 2
+
+
+def upload(view: View, device: Device) -> View:
+    """A dense copy in native byte order, made without a second copy on the host."""
+    resident = device_buffer(view.shape, view.dtype, device)._view()
+    if view.nbytes == 0:
+        return resident
+    row_bytes = prod(view.shape[1:]) * view.dtype.itemsize
+    rows, chunk = view.shape[0], max(_CHUNK_BYTES // row_bytes, 1)
+    plan = gather_plan([(view, view.dtype)], IN_ORDER, CPU)
+    pinned = device.gpu.allocate_pinned(min(chunk, rows) * row_bytes)
+    for first in range(0, rows, chunk):
+        count = min(chunk, rows - first)
+        plan.run((first, count, 0, 0), [pinned.pointer], 0)
+        device.gpu.copy(resident.pointer + first * row_bytes, pinned.pointer, count * row_bytes)
+    return resident
+
+
+class StagedPart(Part):
+    """Gathers on the host into pinned memory and copies that over. The device then converts."""
+
+    slow = True
+
+    def __init__(
+        self,
+        views: Mapping[Name, View],
+        specs: Mapping[Name, Spec],
+        order: _core.Order,
+        device: Device,
+    ) -> None:
+        plan = gather_plan([(view, view.dtype) for view in views.values()], order, CPU)
+        super().__init__(list(views), plan)
+        self._views, self._device = list(views.values()), device
+        self._dtypes = [specs[name].dtype for name in views]
+
+    def load(self, slot: Slot) -> Work:
+        gpu, rows = self._device.gpu, slot[1]
+        staged = [
+            device_buffer((rows, *view.shape[1:]), view.dtype, self._device)._view()
+            for view in self._views
+        ]
+        pinned = [gpu.allocate_pinned(view.nbytes) for view in staged]
+        self.plan.run(slot, [memory.pointer for memory in pinned], 0)
+        for view, memory in zip(staged, pinned, strict=True):
+            gpu.copy(view.pointer, memory.pointer, view.nbytes)
+        plan = gather_plan(zip(staged, self._dtypes, strict=True), IN_ORDER, self._device)
+        return Work(plan, (0, rows, 0, 0), staged)

@@ -1,0 +1,48 @@
+"""Where a batch lives and whose type it has. A new framework is one file and one line here."""
+
+from typing import Any
+
+from samefeed._device import parse_device
+from samefeed._errors import one_of
+from samefeed._targets.base import Target
+from samefeed._targets.cupy import CupyTarget
+from samefeed._targets.numpy import NumpyTarget
+from samefeed._targets.ort import OrtTarget
+from samefeed._targets.protocols import protocol_view
+from samefeed._targets.torch import TorchTarget
+from samefeed._targets.view import View
+
+__all__ = ["Target", "View", "make_target", "view_of"]
+
+_TARGETS: dict[str, type[Target]] = {
+    target.name: target for target in (NumpyTarget, TorchTarget, CupyTarget, OrtTarget, Target)
+}
+_READERS = (*(target.view for target in _TARGETS.values()), protocol_view)
+
+
+def make_target(to: str, device: Any) -> Target:
+    kind = _TARGETS[one_of("target", to, _TARGETS)]
+    place = parse_device(device)
+    place.check()
+    if place.kind not in kind.devices:
+        able = ", ".join(repr(n) for n, each in _TARGETS.items() if place.kind in each.devices)
+        raise ValueError(f"to={to!r} has no tensors on {place}; there, `to` may be {able}")
+    if place.kind == "cuda":
+        place = parse_device(device, kind.current_device())
+    return kind(place)
+
+
+def view_of(tensor: Any, what: str) -> View:
+    """The memory of any tensor. Errors start with `what`."""
+    try:
+        for read in _READERS:
+            if (view := read(tensor)) is not None:
+                return view
+    except (TypeError, BufferError) as error:
+        raise TypeError(f"{what}: {error}") from error
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from error
+    raise TypeError(
+        f"{what} is a {type(tensor).__name__}; use a NumPy, torch or CuPy array, an OrtValue, or "
+        "an object with __dlpack__"
+    )

@@ -1,0 +1,138 @@
+"""The library's own tensor: memory that any framework can take over without a copy."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from samefeed import _core
+from samefeed._device import CPU, Device
+from samefeed._dtypes import Array, DType
+from samefeed._targets.view import View, byte_strides
+from samefeed._values import Shape
+
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+_LEGACY_STREAM, _NO_STREAM = 1, -1
+
+
+class Buffer:
+    """A batch's tensor for `to="dlpack"`. It lives as long as any consumer holds it."""
+
+    __slots__ = ("__weakref__", "_device", "_dtype", "_owner", "_pointer", "_shape")
+
+    def __init__(
+        self, owner: object, pointer: int, shape: Shape, dtype: DType, device: Device
+    ) -> None:
+        self._owner, self._pointer = owner, pointer
+        self._shape, self._dtype, self._device = shape, dtype, device
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype.numpy
+
+    @property
+    def device(self) -> str:
+        return str(self._device)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self._shape) * self._dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<samefeed buffer {self._dtype.name}{list(self._shape)} on {self._device}>"
+
+    def data_ptr(self) -> int:
+        """The address of the finished data. Keep the buffer for as long as the address is used."""
+        if self._device != CPU:
+            gpu = self._device.gpu
+            gpu.wait(gpu.stream)
+        return self._pointer
+
+    def numpy(self) -> Array:
+        """A copy in host memory."""
+        array = np.empty(self._shape, self._dtype.numpy)
+        if self._device == CPU:
+            ctypes.memmove(array.ctypes.data, self._pointer, self.nbytes)
+        else:
+            gpu = self._device.gpu
+            gpu.order_after_all()  # a consumer may have written to it
+            gpu.copy(array.ctypes.data, self._pointer, self.nbytes)
+        return array
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._device == CPU:
+            raise AttributeError("a buffer in host memory has no __cuda_array_interface__")
+        # Some consumers ignore the interface's stream, so the data is finished instead.
+        return {
+            "version": 3,
+            "shape": self._shape,
+            "typestr": self._dtype.numpy.str,
+            "data": (self.data_ptr() if self.nbytes else 0, False),
+            "strides": None,
+            "stream": None,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (DLPACK_CPU if self._device == CPU else DLPACK_CUDA), self._device.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        buffer = self
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if copy is False or dl_device[0] != DLPACK_CPU:
+                raise BufferError(
+                    f"this buffer is on {self._device}, and moves only to the host, by a copy"
+                )
+            buffer = host_buffer(self.numpy(), self._dtype)
+        elif copy:
+            buffer = self._copy()
+        if buffer._device != CPU and stream != _NO_STREAM:
+            gpu = buffer._device.gpu
+            gpu.order(gpu.stream, stream or _LEGACY_STREAM)
+        # Only on request: ONNX Runtime up to 1.30 crashes on a versioned capsule.
+        versioned = max_version is not None and max_version[0] >= 1
+        return buffer._capsule(versioned, copied=buffer is not self)
+
+    def _capsule(self, versioned: bool = False, copied: bool = False) -> Any:
+        assert self._dtype.dlpack is not None
+        dtype = (self._dtype.dlpack, 8 * self._dtype.itemsize)
+        device = self.__dlpack_device__()
+        return _core.to_capsule(
+            self._owner, self._pointer, self._shape, dtype, device, versioned, copied
+        )
+
+    def _copy(self) -> "Buffer":
+        if self._device == CPU:
+            return host_buffer(self.numpy(), self._dtype)
+        copy = device_buffer(self._shape, self._dtype, self._device)
+        gpu = self._device.gpu
+        gpu.order_after_all()
+        gpu.copy(copy._pointer, self._pointer, self.nbytes)
+        return copy
+
+    def _view(self) -> View:
+        strides = byte_strides(self._shape, self._dtype)
+        return View(self._owner, self._pointer, self._shape, strides, self._dtype, self._device)
+
+
+def host_buffer(array: Array, dtype: DType) -> Buffer:
+    """Shares a contiguous array's memory."""
+    return Buffer(array, array.ctypes.data, array.shape, dtype, CPU)
+
+
+def device_buffer(shape: Shape, dtype: DType, device: Device) -> Buffer:
+    """Unfilled, and ready for use on the device's own stream."""
+    memory = device.gpu.allocate(math.prod(shape) * dtype.itemsize)
+    return Buffer(memory, memory.pointer, shape, dtype, device)

@@ -1,0 +1,55 @@
+"""CuPy arrays. They come from CuPy's allocator, on its current stream."""
+
+import sys
+from typing import Any
+
+from samefeed._device import Device
+from samefeed._dtypes import Array, DType, from_numpy
+from samefeed._extras import is_instance, require
+from samefeed._targets.base import Target
+from samefeed._targets.buffer import Buffer
+from samefeed._targets.view import View
+from samefeed._values import Shape
+
+
+class CupyTarget(Target):
+    name = "cupy"
+    devices = ("cuda",)
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._cupy = require("cupy")
+
+    @staticmethod
+    def view(tensor: Any) -> View | None:
+        if not is_instance(tensor, "cupy", "ndarray"):
+            return None
+        device = Device("cuda", tensor.device.id)
+        dtype = from_numpy(tensor.dtype)
+        view = View(tensor, tensor.data.ptr, tensor.shape, tensor.strides, dtype, device)
+        view.stream = sys.modules["cupy"].cuda.get_current_stream(device.index).ptr
+        return view
+
+    @staticmethod
+    def current_device() -> int:
+        return int(require("cupy").cuda.runtime.getDevice())
+
+    def supports(self, dtype: DType) -> bool:
+        if dtype.name == "bfloat16":
+            return int(self._cupy.__version__.partition(".")[0]) >= 14
+        return dtype.dlpack is not None and not dtype.name.startswith("float8")
+
+    def from_host(self, array: Array, dtype: DType) -> Any:
+        return array  # CuPy's host arrays are NumPy's
+
+    def from_buffer(self, buffer: Buffer) -> Any:
+        with self._cupy.cuda.Device(self.device.index):
+            return self._cupy.from_dlpack(buffer)
+
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream(self.device.index).ptr)
+
+    def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
+        with self._cupy.cuda.Device(self.device.index):
+            array = self._cupy.empty(shape, dtype.numpy)
+        return array, array.data.ptr

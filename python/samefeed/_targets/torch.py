@@ -1,0 +1,87 @@
+"""torch tensors. On a GPU they come from torch's allocator, on its current stream."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from samefeed._device import CPU, Device
+from samefeed._dtypes import Array, DType, from_numpy, resolve
+from samefeed._extras import is_instance, require
+from samefeed._targets.base import Target
+from samefeed._targets.buffer import Buffer
+from samefeed._targets.view import View, byte_strides
+from samefeed._values import Shape
+
+# NumPy has these only through ml_dtypes, which torch does not know.
+_PASSED_AS = {"bfloat16": np.int16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.uint8}
+
+
+class TorchTarget(Target):
+    name = "torch"
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._torch = require("torch")
+        if device != CPU:
+            _check_cuda(self._torch)
+            self._place = self._torch.device("cuda", device.index)
+
+    @staticmethod
+    def view(tensor: Any) -> View | None:
+        if not is_instance(tensor, "torch", "Tensor"):
+            return None
+        torch = sys.modules["torch"]
+        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+            raise TypeError("it is a sparse or lazily conjugated tensor; use a plain dense one")
+        if tensor.device.type not in TorchTarget.devices:
+            raise ValueError(f"it is on {tensor.device}; use a tensor on the CPU or a CUDA device")
+        name = str(tensor.dtype).removeprefix("torch.")
+        dtype = from_numpy(np.dtype(name)) if name in ("complex64", "complex128") else resolve(name)
+        shape = tuple(tensor.shape)
+        strides = byte_strides(shape, dtype, tensor.stride())
+        view = View(tensor, tensor.data_ptr(), shape, strides, dtype, CPU)
+        view.writable = not (tensor.requires_grad and torch.is_grad_enabled())
+        if tensor.is_cuda:
+            view.device = Device("cuda", tensor.device.index)
+            view.stream = torch.cuda.current_stream(tensor.device).cuda_stream
+        return view
+
+    @staticmethod
+    def current_device() -> int:
+        torch = require("torch")
+        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype.dlpack is not None and hasattr(self._torch, dtype.name)
+
+    def from_host(self, array: Array, dtype: DType) -> Any:
+        if dtype.name not in _PASSED_AS:
+            return self._torch.from_numpy(array)
+        bits = self._torch.from_numpy(array.view(_PASSED_AS[dtype.name]))
+        return bits.view(getattr(self._torch, dtype.name))
+
+    def from_buffer(self, buffer: Buffer) -> Any:
+        return self._torch.from_dlpack(buffer)
+
+    def stream(self) -> int:
+        return int(self._torch.cuda.current_stream(self._place).cuda_stream)
+
+    def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
+        torch = self._torch
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=self._place)
+        return tensor, tensor.data_ptr()
+
+
+def _check_cuda(torch: Any) -> None:
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"torch {torch.__version__} cannot use the GPU; install a CUDA build of torch that "
+            "suits the driver, or use to='dlpack', which needs no framework"
+        )
+
+
+def note_written(tensor: Any) -> None:
+    """Lets autograd refuse a backward pass through values that were overwritten."""
+    if is_instance(tensor, "torch", "Tensor") and not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)

@@ -1,0 +1,45 @@
+"""Any framework's tensor, as the kernels see it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samefeed._device import Device
+from samefeed._dtypes import DType
+from samefeed._values import Shape
+
+
+@dataclass(slots=True)
+class View:
+    owner: object  # keeps the memory alive
+    pointer: int
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: DType
+    device: Device
+    writable: bool = True
+    swapped: bool = False  # not in native byte order
+    stream: int | None = None  # on which its framework now queues work, if that is known
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        dense = byte_strides(self.shape, self.dtype)
+        pairs = zip(self.shape, self.strides, dense, strict=True)
+        return (
+            self.strides == dense or 0 in self.shape or all(n == 1 or a == b for n, a, b in pairs)
+        )
+
+
+def byte_strides(shape: Shape, dtype: DType, in_elements: Sequence[int] | None = None) -> Shape:
+    """From strides in elements, or those of C order."""
+    if in_elements is None:
+        in_elements = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple([stride * dtype.itemsize for stride in in_elements])
