@@ -63,7 +63,7 @@ SF_DEVICE void fill_cell(const Key& key, const Recipe& recipe, const Span& span,
     SF_NO_UNROLL
     for (unsigned byte = begin; byte < end; byte += made_bytes, to += stored_bytes) {
       const uint64_t element = bytes_from(vector, byte);
-      store_element(to, convert_element(element, recipe.made, recipe.stored), stored_bytes);
+      store_element(to, recipe.converted(element), stored_bytes);
     }
   } else if (end - begin == kBlockBytes) {
     *reinterpret_cast<Vector*>(span.out + (start - span.lead)) = vector;
@@ -77,7 +77,7 @@ SF_DEVICE void fill_cell(const Key& key, const Recipe& recipe, const Span& span,
 
 // The usual case: every whole cell of a span that is in phase.
 SF_DEVICE void fill_interior(const Key& key, const Recipe& recipe, const Span& span,
-                             uint64_t thread, uint64_t threads) {
+                             unsigned thread, unsigned threads) {
   const unsigned skipped = span.lead != 0;
   const uint64_t whole = span.end() / kBlockBytes;
   if (whole <= skipped) return;
@@ -100,50 +100,66 @@ struct Spans {
   bool single;
   uint64_t count, elements, cells_each;
 
-  SF_INLINE Spans(const FillField& field, const Selection& selection) {
-    const uint64_t rows = field.batched ? selection.count : 1;
-    single = !field.batched || selection.consecutive();
+  SF_INLINE Spans(const FillField& field, const Extent& extent) {
+    const uint64_t rows = field.batched ? extent.count : 1;
+    single = !field.batched || extent.consecutive;
     count = single ? 1 : rows;
     elements = (single ? rows : 1) * field.row_elements;
     const uint64_t bytes = elements * item_size(field.recipe.made);
     cells_each = bytes == 0 ? 0 : ceil_div(bytes + kBlockBytes - 1, kBlockBytes);
   }
+
+  SF_DEVICE Span joined(const FillField& field, const Extent& extent, char* out) const {
+    const uint64_t first_row = field.batched ? extent.first : extent.step;
+    return Span(field.recipe, first_row * field.row_elements, elements, out);
+  }
 };
+
+// Cell `t` of all the spans of a field.
+SF_DEVICE void fill_any(const Key& key, const Batch<FillField>& batch, unsigned f, uint64_t t) {
+  const FillField& field = batch.fields[f];
+  const Extent extent = batch.extent();
+  const Spans spans(field, extent);
+  Span span = spans.joined(field, extent, batch.outputs[f]);
+  if (!spans.single) {
+    const uint64_t i = t / spans.cells_each;
+    t -= i * spans.cells_each;
+    span = Span(field.recipe, batch.row(i) * field.row_elements, spans.elements,
+                span.out + i * spans.elements * item_size(field.recipe.stored));
+  }
+  fill_cell(key, field.recipe, span, t);
+}
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     samefeed_fill(const __grid_constant__ FillArguments arguments) {
   const Key& key = arguments.key;
   const Share share = arguments.batch.share();
   const FillField& field = arguments.batch.fields[share.field];
   const Recipe& recipe = field.recipe;
-  const Selection& selection = arguments.batch.selection();
+  const Extent extent = arguments.batch.extent();
   char* const out = arguments.batch.outputs[share.field];
-  const uint64_t thread = uint64_t(share.block) * kThreads + threadIdx.x;
-  const uint64_t threads = uint64_t(share.blocks) * kThreads;
+  const unsigned thread = share.block * kThreads + threadIdx.x, threads = share.blocks * kThreads;
 
-  const Spans spans(field, selection);
-  const uint64_t first_row = field.batched ? selection.first : selection.step;
-  Span span(recipe, first_row * field.row_elements, spans.elements, out);
-  const bool edges_only = spans.single && span.phase == 0 && recipe.made == recipe.stored &&
-                          (recipe.samples() || recipe.kind == Kind::kScalar);
-  if (edges_only) fill_interior(key, recipe, span, thread, threads);
-
-  SF_NO_UNROLL
-  for (uint64_t t = thread; t < (edges_only ? 2 : spans.count * spans.cells_each); t += threads) {
-    uint64_t cell = t;
-    if (edges_only) {  // thread 0 takes a partial first cell, and thread 1 a partial last one
-      cell = t == 0 ? 0 : span.end() / kBlockBytes;
-      if ((t == 0) != (cell == 0 && span.lead != 0)) continue;
-    } else if (!spans.single) {
-      const uint64_t i = t / spans.cells_each;
-      cell = t - i * spans.cells_each;
-      span = Span(recipe, selection.row(i) * field.row_elements, spans.elements,
-                  out + i * spans.elements * item_size(recipe.stored));
-    }
-    fill_cell(key, recipe, span, cell);
+  const Spans spans(field, extent);
+  const Span whole = spans.joined(field, extent, out);
+  const bool in_phase = spans.single && whole.phase == 0 && recipe.made == recipe.stored &&
+                        (recipe.samples() || recipe.kind == Kind::kScalar);
+  // The edges have the first block to themselves, so the others keep nothing alive for them.
+  if (in_phase && share.block != 0) {
+    return fill_interior(key, recipe, whole, thread - kThreads, threads - kThreads);
   }
+
+  uint64_t begin = thread, end = spans.count * spans.cells_each;
+  if (in_phase) {  // thread 0 takes a partial first cell, and thread 1 a partial last one
+    begin = thread == 0 ? 0 : whole.end() / kBlockBytes;
+    end = begin + 1;
+    if (thread > 1 || (thread == 0) != (begin == 0 && whole.lead != 0)) return;
+  }
+  SF_NO_UNROLL
+  for (uint64_t t = begin; t < end; t += threads)
+    fill_any(key, arguments.batch, opaque(share.field), t);
 }
 
 void launch_fill(const Key& key, const FillField* fields, size_t count, const Position& position,
@@ -153,8 +169,9 @@ void launch_fill(const Key& key, const FillField* fields, size_t count, const Po
   arguments.batch.position = position;
   launch_fields(samefeed_fill, arguments, fields, count, outputs, queue,
                 [&](const FillField& field, const char*) {
-                  const Spans spans(field, position.selection);
-                  return ceil_div(spans.count * spans.cells_each, kThreads);
+                  const Spans spans(field, Extent(position.selection));
+                  const uint64_t cells = spans.count * spans.cells_each;
+                  return cells == 0 ? 0 : 1 + ceil_div(cells, kThreads);  // one for the edges
                 });
 }
 

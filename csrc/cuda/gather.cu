@@ -1,6 +1,6 @@
 // The gather kernel. Each row is moved by a team of threads, which work out its number themselves.
 #include "core/convert.h"
-#include "cuda/grid.cuh"
+#include "cuda/vectors.cuh"
 
 namespace samefeed::cuda {
 
@@ -19,6 +19,9 @@ SF_INLINE bool is_model_float(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+// For 1, 2, 4, 8 and 16.
+SF_INLINE unsigned log2_of(unsigned bytes) { return bytes / 2 - bytes / 8 - bytes / 16 * 2; }
+
 // How a column's batch is cut up. A unit is what one access moves; a tile is one block's turn.
 struct Tiling {
   Move move;
@@ -26,15 +29,15 @@ struct Tiling {
   unsigned team_log2;   // threads to a row
   uint64_t rows, units, out_row_bytes, tiles_in_row, tiles;
 
-  SF_INLINE Tiling(const Column& column, const Selection& selection, const char* out) {
+  SF_INLINE Tiling(const Column& column, const Extent& extent, const char* out) {
     // Consecutive dense rows are one long row.
-    const bool joined = selection.consecutive() && column.dense();
-    const uint64_t elements = (joined ? selection.count : 1) * column.row_elements;
+    const bool joined = extent.consecutive && column.dense();
+    const uint64_t elements = (joined ? extent.count : 1) * column.row_elements;
     const uint64_t bytes = elements * column.item_bytes;
-    rows = joined ? 1 : selection.count;
+    rows = joined ? 1 : extent.count;
     out_row_bytes = elements * column.out_item_bytes();
 
-    const uint64_t read_at = joined ? reinterpret_cast<uintptr_t>(column.row(selection.first))
+    const uint64_t read_at = joined ? reinterpret_cast<uintptr_t>(column.row(extent.first))
                                     : reinterpret_cast<uintptr_t>(column.data) | column.row_stride;
     const uint64_t written_at = reinterpret_cast<uintptr_t>(out);
     const unsigned packed_bytes = kPacked * column.item_bytes;
@@ -42,17 +45,19 @@ struct Tiling {
       const unsigned offsets = unsigned(read_at | written_at | bytes | kBlockBytes);
       move = Move::kCopy;
       unit_bytes = offsets & (0 - offsets);
-    } else if (column.rank == 0 && is_model_float(column.to) &&
+      units = bytes >> log2_of(unit_bytes);  // a GPU has no instruction to divide
+    } else if (column.rank == 0 && column.converts() && is_model_float(column.to) &&
                (is_model_float(column.from) || column.from == DType::kUInt8) &&
                ((read_at | bytes) & (packed_bytes - 1)) == 0 &&
                (written_at & (kPacked * item_size(column.to) - 1)) == 0) {
       move = Move::kConvertPacked;
       unit_bytes = packed_bytes;
+      units = elements / kPacked;
     } else {
       move = Move::kByElement;
       unit_bytes = column.item_bytes;
+      units = elements;
     }
-    units = bytes / unit_bytes;
 
     // Teams of 8 touch whole cache lines; larger ones only form when each thread stays busy.
     team_log2 = 0;
@@ -73,8 +78,9 @@ struct Turn {
 };
 
 template <class Work>
-SF_DEVICE void for_turns(const Column& column, const Selection& selection, const Tiling& tiling,
-                         const Share& share, char* out, Work&& work) {
+SF_DEVICE void for_turns(const Batch<Column>& batch, const Tiling& tiling, const Share& share,
+                         char* out, Work&& work) {
+  const Column& column = batch.fields[share.field];
   const unsigned team = 1u << tiling.team_log2;
   SF_NO_UNROLL
   for (uint64_t tile = share.block; tile < tiling.tiles; tile += share.blocks) {
@@ -83,8 +89,7 @@ SF_DEVICE void for_turns(const Column& column, const Selection& selection, const
     const uint64_t first =
         (tile - band * tiling.tiles_in_row) * (kThreads * kInFlight) + (threadIdx.x & (team - 1));
     if (i >= tiling.rows || first >= tiling.units) continue;
-    work(Turn{column.row(selection.row(i)), out + i * tiling.out_row_bytes, first, tiling.units,
-              team});
+    work(Turn{column.row(batch.row(i)), out + i * tiling.out_row_bytes, first, tiling.units, team});
   }
 }
 
@@ -120,23 +125,37 @@ SF_DEVICE void visit_model_float(DType dtype, Visitor&& visitor) {
   return dtype == DType::kFloat16 ? visitor(Float16{}) : visitor(BFloat16{});
 }
 
-SF_DEVICE void convert_packed(const Column& column, const Turn& turn) {
-  const auto convert_from = [&](auto source) SF_LAMBDA {
+// Calls `visitor(source format, target format)`.
+template <class Visitor>
+SF_DEVICE void visit_packed(const Column& column, Visitor&& visitor) {
+  const auto from = [&](auto source) SF_LAMBDA {
     visit_model_float(column.to, [&](auto target) SF_LAMBDA {
-      using From = decltype(source);
-      using To = decltype(target);
-      move_units<Packed<From>, Packed<To>>(turn, [](const Packed<From>& in) SF_LAMBDA {
-        Packed<To> converted;
-        SF_UNROLL
-        for (unsigned i = 0; i < kPacked; ++i) {
-          converted.element[i] = convert<To>(From::decode(in.element[i]));
-        }
-        return converted;
-      });
+      if constexpr (!std::is_same_v<decltype(source), decltype(target)>) visitor(source, target);
     });
   };
-  if (column.from == DType::kUInt8) return convert_from(Native<uint8_t>{});
-  visit_model_float(column.from, convert_from);
+  if (column.from == DType::kUInt8) return from(Native<uint8_t>{});
+  visit_model_float(column.from, from);
+}
+
+template <class From, class To>
+SF_DEVICE void convert_units(const Turn& turn, From, To) {
+  move_units<Packed<From>, Packed<To>>(turn, [](const Packed<From>& in) SF_LAMBDA {
+    if constexpr (sizeof(typename From::Bits) == 1 && sizeof(typename To::Bits) == 2) {
+      // A byte is never too large or a NaN, so the quick rounding serves.
+      float values[kPacked];
+      SF_UNROLL
+      for (unsigned i = 0; i < kPacked; ++i) values[i] = in.element[i];
+      return bit_cast<Packed<To>>(encode_word(To{}, values) |
+                                  uint64_t(encode_word(To{}, values + 2)) << 32);
+    } else {
+      Packed<To> converted;
+      SF_UNROLL
+      for (unsigned i = 0; i < kPacked; ++i) {
+        converted.element[i] = convert<To>(From::decode(in.element[i]));
+      }
+      return converted;
+    }
+  });
 }
 
 // Strided rows, and the rarer conversions.
@@ -162,21 +181,31 @@ SF_DEVICE void move_elements(const Column& column, const Turn& turn) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     samefeed_gather(const __grid_constant__ GatherArguments arguments) {
   const Share share = arguments.batch.share();
   const Column& column = arguments.batch.fields[share.field];
-  const Selection& selection = arguments.batch.selection();
   char* const out = arguments.batch.outputs[share.field];
-  const Tiling tiling(column, selection, out);
+  const Tiling tiling(column, arguments.batch.extent(), out);
 
-  for_turns(column, selection, tiling, share, out, [&](const Turn& turn) SF_LAMBDA {
-    if (tiling.move == Move::kConvertPacked) return convert_packed(column, turn);
-    if (tiling.move == Move::kByElement) return move_elements(column, turn);
-    if (tiling.unit_bytes == kBlockBytes) return copy_units<Block>(turn);
-    visit_width(tiling.unit_bytes,
-                [&](auto format) SF_LAMBDA { copy_units<typename decltype(format)::Bits>(turn); });
-  });
+  // Each kind of move has its own loop, so that no registers are held for the others.
+  const auto each_turn = [&](auto work)
+                             SF_LAMBDA { for_turns(arguments.batch, tiling, share, out, work); };
+  if (tiling.move == Move::kConvertPacked) {
+    visit_packed(column, [&](auto source, auto target) SF_LAMBDA {
+      each_turn([&](const Turn& turn) SF_LAMBDA { convert_units(turn, source, target); });
+    });
+  } else if (tiling.move == Move::kByElement) {
+    each_turn([&](const Turn& turn)
+                  SF_LAMBDA { move_elements(arguments.batch.fields[opaque(share.field)], turn); });
+  } else if (tiling.unit_bytes == kBlockBytes) {
+    each_turn([](const Turn& turn) SF_LAMBDA { copy_units<Block>(turn); });
+  } else {
+    visit_width(tiling.unit_bytes, [&](auto format) SF_LAMBDA {
+      each_turn([](const Turn& turn)
+                    SF_LAMBDA { copy_units<typename decltype(format)::Bits>(turn); });
+    });
+  }
 }
 
 void launch_gather(const Column* columns, size_t count, const Position& position,
@@ -186,7 +215,7 @@ void launch_gather(const Column* columns, size_t count, const Position& position
   launch_fields(samefeed_gather, arguments, columns, count, outputs, queue,
                 [&](const Column& column, const char* out) -> uint64_t {
                   if (column.row_bytes() == 0) return 0;
-                  return Tiling(column, position.selection, out).tiles;
+                  return Tiling(column, Extent(position.selection), out).tiles;
                 });
 }
 

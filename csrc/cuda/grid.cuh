@@ -10,12 +10,34 @@ namespace samefeed::cuda {
 
 constexpr unsigned kThreads = 256;
 constexpr unsigned kMaxFields = 32;
-// Several waves, so that the last one's idle multiprocessors cost little. Larger fields loop.
-constexpr unsigned kBlocksPerMultiprocessor = 32;
+// Leaves a thread 64 registers, and is all the threads that a multiprocessor of sm_75 holds.
+constexpr unsigned kResidentBlocks = 4;
+
+// The blocks for a field that has work for `turns` of them. A block's set-up costs as much as a
+// few turns, so once the device is full, blocks loop. A large field still gets several waves of
+// blocks, so that multiprocessors that finish early take over from the rest.
+inline unsigned blocks_for(uint64_t turns, int multiprocessors) {
+  constexpr uint64_t kLeastTurns = 16, kMostWaves = 8;
+  const uint64_t wave = uint64_t(multiprocessors) * kResidentBlocks;
+  const uint64_t waves = smaller(larger<uint64_t>(turns / (wave * kLeastTurns), 1), kMostWaves);
+  return unsigned(smaller(turns, waves * wave));
+}
 
 // A block's place among those of its field.
 struct Share {
   unsigned field, block, blocks;
+};
+
+// As much of a selection as decides how the work is cut up.
+struct Extent {
+  uint64_t first, count, step;
+  bool consecutive;
+
+  SF_INLINE explicit Extent(const Selection& selection)
+      : first(selection.first),
+        count(selection.count),
+        step(selection.step),
+        consecutive(selection.consecutive()) {}
 };
 
 template <class Field>
@@ -25,8 +47,19 @@ struct Batch {
   char* outputs[kMaxFields];
   Field fields[kMaxFields];
 
-  SF_DEVICE const Selection& selection() const {
-    return position.on_device ? *position.on_device : position.selection;
+  // `read(selection)`. It is called in two places, so that each knows which memory it reads.
+  template <class Read>
+  SF_DEVICE auto with_selection(Read&& read) const {
+    if (position.on_device == nullptr) return read(position.selection);
+    return read(*position.on_device);
+  }
+
+  SF_DEVICE Extent extent() const {
+    return with_selection([](const Selection& selection) SF_LAMBDA { return Extent(selection); });
+  }
+
+  SF_DEVICE uint64_t row(uint64_t i) const {
+    return with_selection([&](const Selection& selection) SF_LAMBDA { return selection.row(i); });
   }
 
   SF_DEVICE Share share() const {
@@ -48,22 +81,28 @@ void launch(void (*kernel)(Arguments), const Arguments& arguments, unsigned bloc
   check(cudaLaunchKernelEx(&config, kernel, arguments), "launch a kernel");
 }
 
-// `blocks_for(field, output)` is how many blocks a field could keep busy.
-template <class Arguments, class Field, class BlocksFor>
+// `turns_of(field, output)` is how many blocks a field could keep busy.
+template <class Arguments, class Field, class TurnsOf>
 void launch_fields(void (*kernel)(Arguments), Arguments& arguments, const Field* fields,
-                   size_t count, void* const* outputs, Queue queue, BlocksFor&& blocks_for) {
-  const uint64_t most = uint64_t(queue.multiprocessors) * kBlocksPerMultiprocessor;
+                   size_t count, void* const* outputs, Queue queue, TurnsOf&& turns_of) {
   Batch<Field>& batch = arguments.batch;
   for (size_t first = 0; first < count; first += kMaxFields) {
     unsigned blocks = 0;
     for (size_t f = 0; f < smaller<size_t>(kMaxFields, count - first); ++f) {
       batch.fields[f] = fields[first + f];
       batch.outputs[f] = static_cast<char*>(outputs[first + f]);
-      blocks += unsigned(smaller(blocks_for(batch.fields[f], batch.outputs[f]), most));
+      blocks += blocks_for(turns_of(batch.fields[f], batch.outputs[f]), queue.multiprocessors);
       batch.end_block[f] = blocks;
     }
     if (blocks > 0) launch(kernel, arguments, blocks, kThreads, queue);
   }
+}
+
+// `value`, but new to the compiler. In a loop with many branches, it would otherwise prepare them
+// all beforehand, and run out of registers.
+SF_DEVICE unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // The low `bytes` of a word, at an address of any alignment.

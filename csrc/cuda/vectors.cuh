@@ -35,26 +35,62 @@ SF_DEVICE Draw draw_at(const Block* blocks, int i) {
 
 // The elements of one 32-bit word.
 template <class Format>
-SF_DEVICE uint32_t encode_word(const typename Format::Value* values) {
+SF_DEVICE uint32_t encode_word(Format, const typename Format::Value* values) {
   using Bits = typename Format::Bits;
-  uint32_t word = 0;
-#if __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<Format, Float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
-  } else if constexpr (std::is_same_v<Format, BFloat16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
-  } else
-#endif
-      if constexpr (sizeof(Bits) == 4) {
-    word = bit_cast<uint32_t>(*values);
+  if constexpr (sizeof(Bits) == 4) {
+    return bit_cast<uint32_t>(*values);
   } else {
+    uint32_t word = 0;
     SF_UNROLL
     for (unsigned i = 0; i < 4 / sizeof(Bits); ++i) {
       word |= uint32_t(Format::encode(values[i])) << 8 * sizeof(Bits) * i;
     }
+    return word;
   }
+}
+
+// Newer GPUs round two floats in one instruction, to the same bits.
+#if __CUDA_ARCH__ >= 800
+SF_DEVICE uint32_t encode_word(Float16, const float* values) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
   return word;
 }
+
+SF_DEVICE uint32_t encode_word(BFloat16, const float* values) {
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
+  return word;
+}
+
+SF_DEVICE uint32_t clamp_word(Float16, uint32_t word, uint32_t least, uint32_t most) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(word) : "r"(least));
+  asm("min.f16x2 %0, %0, %1;" : "+r"(word) : "r"(most));
+  return word;
+}
+
+SF_DEVICE uint32_t clamp_word(BFloat16, uint32_t word, uint32_t least, uint32_t most) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(least));
+  asm("min.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(most));
+  return word;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+SF_DEVICE uint32_t encode_word(Float8E4M3, const float* values) {
+  uint16_t low, high;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(values[1]), "f"(values[0]));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(values[3]), "f"(values[2]));
+  return low | uint32_t(high) << 16;
+}
+
+SF_DEVICE uint32_t encode_word(Float8E5M2, const float* values) {
+  uint16_t low, high;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(values[1]), "f"(values[0]));
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(values[3]), "f"(values[2]));
+  return low | uint32_t(high) << 16;
+}
+#endif
 
 template <class Sampler, class Format>
 SF_DEVICE Vector sample_vector(const Key& key, uint64_t id, const Sampler& sampler, Format,
@@ -87,24 +123,50 @@ SF_DEVICE Vector sample_vector(const Key& key, uint64_t id, const Sampler& sampl
   } else {
     Vector vector;
     SF_UNROLL
-    for (int w = 0; w < 4; ++w) vector.word[w] = encode_word<Format>(values + w * kElements / 4);
+    for (int w = 0; w < 4; ++w) vector.word[w] = encode_word(Format{}, values + w * kElements / 4);
     return vector;
   }
 }
+
+#if __CUDA_ARCH__ >= 800
+// Uniform 16-bit floats are clamped after rounding, two to an instruction. The order does not
+// matter, since rounding is monotonic and the bounds are values of the format.
+template <int kMantissa>
+SF_DEVICE Vector sample_vector(const Key& key, uint64_t id, const Uniform<uint16_t, float>& sampler,
+                               Narrow<uint16_t, kMantissa, true> format, uint64_t index) {
+  const Scaling<float>& scaling = sampler.scaling;
+  const auto pair = [&](float first, float second) SF_LAMBDA {
+    const float values[] = {first, second};
+    return encode_word(format, values);
+  };
+  const auto unclamped = [&](uint32_t draw) SF_LAMBDA {
+    return fused(below_two(uint16_t(draw)), scaling.scale, scaling.offset);
+  };
+  const uint32_t least = pair(scaling.least, scaling.least);
+  const uint32_t most = pair(scaling.most, scaling.most);
+  Vector vector = philox_block(key, id, index);
+  SF_UNROLL
+  for (uint32_t& word : vector.word) {
+    word = clamp_word(format, pair(unclamped(word), unclamped(word >> 16)), least, most);
+  }
+  return vector;
+}
+#endif
 
 // 8-bit integers from 8-bit draws, four to an instruction: one by one they would not keep up
 // with memory.
 SF_DEVICE Vector sample_vector(const Key& key, uint64_t id,
                                const Integers<uint8_t, uint8_t, true>& sampler, Native<uint8_t>,
                                uint64_t index) {
-  constexpr uint32_t kEach = 0x01010101u, kTops = 0x80 * kEach;
-  const uint32_t low = uint8_t(sampler.range.low) * kEach;
-  const uint32_t kept = uint8_t(sampler.range.count - 1) * kEach;
+  constexpr uint32_t kEach = 0x01010101u;
+  const uint8_t low = uint8_t(sampler.range.low), span = uint8_t(sampler.range.count - 1);
+  // A signed range that crosses zero is moved up by 128 and back, so no byte carries into the next.
+  const uint8_t bias = low + span > 0xff ? 0x80 : 0;
   Vector vector = philox_block(key, id, index);
   SF_UNROLL
   for (uint32_t& word : vector.word) {
-    const uint32_t drawn = word >> sampler.range.spare_bits & kept;
-    word = ((drawn & ~kTops) + (low & ~kTops)) ^ ((drawn ^ low) & kTops);
+    const uint32_t drawn = word >> sampler.range.spare_bits & span * kEach;
+    word = (drawn + (low ^ bias) * kEach) ^ bias * kEach;
   }
   return vector;
 }
@@ -167,8 +229,8 @@ SF_DEVICE Vector any_vector(const Key& key, const Recipe& recipe, uint64_t index
 
 // The hot loop: out[i] = make(first + i), for this thread's share of `count` vectors.
 template <class Make>
-SF_DEVICE void store_vectors(Vector* out, uint64_t first, uint64_t count, uint64_t thread,
-                             uint64_t threads, Make&& make) {
+SF_DEVICE void store_vectors(Vector* out, uint64_t first, uint64_t count, unsigned thread,
+                             unsigned threads, Make&& make) {
   SF_NO_UNROLL
   for (uint64_t i = thread; i < count; i += threads) out[i] = make(first + i);
 }
