@@ -8,15 +8,16 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
-from samefeed._cli import bench
+from samefeed import __version__
+from samefeed._cli import bench, doctor
 from samefeed._cli.terminal import complain
 
 # A subcommand is a module with HELP, add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
     "bench": bench,
+    "doctor": doctor,
 }
 
 # What the library raises on purpose. Anything else is a bug, and keeps its traceback.
@@ -70,9 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Reproducible input batches for neural networks, made where they are used.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--version", action="version", version=f"samefeed {metadata.version('samefeed')}"
-    )
+    parser.add_argument("--version", action="version", version=f"samefeed {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(
