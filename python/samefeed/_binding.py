@@ -1,5 +1,6 @@
 """Hands batches to an ONNX Runtime session through I/O binding."""
 
+import ctypes
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ from samefeed._device import CPU, Device
 from samefeed._errors import unknown_name
 from samefeed._makers import Batch, Maker
 from samefeed._sources.base import Name, Slot, Spec
+from samefeed._targets import view_of
+from samefeed._values import Shape
 
 # A GPU provider, and its option that replays a CUDA graph.
 _GRAPH_OPTIONS = {
@@ -22,6 +25,11 @@ def session_inputs(session: Any, specs: Mapping[Name, Spec], device: Device) -> 
         raise TypeError(f"bind takes an onnxruntime.InferenceSession, not {session!r:.80}")
     if device != CPU:
         _check_provider(session, device)
+    elif replays_graph(session):
+        raise ValueError(
+            "the session replays a CUDA graph, which would never see a later batch from the host; "
+            "build the feed with device='cuda'"
+        )
     taken = {}
     optional = [node for node in session.get_overridable_initializers() if node.name in specs]
     for node in (*session.get_inputs(), *optional):
@@ -81,6 +89,47 @@ def fresh_bindings(session: Any, maker: Maker, slots: Iterable[Slot]) -> Iterato
     return (_bound(session, batch, maker.device) for batch in maker.make_all(slots))
 
 
+class _FixedBinding:
+    """The tensors whose addresses a session's CUDA graph has built in."""
+
+    def __init__(self, session: Any, maker: Maker, slot: Slot) -> None:
+        self.native_session = _native(session)
+        self._layout = _layout(maker, slot)
+        self._batch = maker.make(slot)
+        self._hosted = [name for name, spec in maker.specs.items() if spec.host]
+        self._captured = self._host_bytes()
+        self.binding = _bound(session, self._batch, maker.device)
+
+    def _host_bytes(self) -> dict[Name, bytes]:
+        views = {name: view_of(self._batch[name], repr(name)) for name in self._hosted}
+        return {name: ctypes.string_at(view.pointer, view.nbytes) for name, view in views.items()}
+
+    def refill(self, maker: Maker, slot: Slot) -> None:
+        if (layout := _layout(maker, slot)) != self._layout:
+            raise ValueError(
+                f"the session's CUDA graph has the inputs {self._layout}, but this feed gives "
+                f"{layout}; use a new session"
+            )
+        maker.make_into(slot, self._batch)
+        if changed := [n for n, data in self._host_bytes().items() if data != self._captured[n]]:
+            raise ValueError(
+                f"field {changed[0]!r} is on the host and changes, but a CUDA graph reads the host "
+                "only once; give it Constant values, or turn the session's graph off"
+            )
+
+
+def _native(session: Any) -> object:
+    """What a binding belongs to. `set_providers` replaces it, and the graph with it."""
+    return getattr(session, "_sess", None)
+
+
+def _layout(maker: Maker, slot: Slot) -> dict[Name, tuple[Shape, str]]:
+    return {
+        name: (spec.batch_shape(slot[1]), str(CPU if spec.host else maker.device))
+        for name, spec in maker.specs.items()
+    }
+
+
 def fixed_bindings(session: Any, maker: Maker, slots: Iterable[Slot]) -> Iterator[Any]:
     """The same one each step, refilled: the session's graph has its addresses built in.
 
@@ -88,9 +137,8 @@ def fixed_bindings(session: Any, maker: Maker, slots: Iterable[Slot]) -> Iterato
     """
     for slot in slots:
         kept = vars(session).get("_samefeed_binding")
-        if kept is None:
-            batch = maker.make(slot)
-            kept = session._samefeed_binding = batch, _bound(session, batch, maker.device)
+        if kept is None or kept.native_session is not _native(session):
+            kept = session._samefeed_binding = _FixedBinding(session, maker, slot)
         else:
-            maker.make_into(slot, kept[0])
-        yield kept[1]
+            kept.refill(maker, slot)
+        yield kept.binding
