@@ -1,0 +1,177 @@
+"""The kernels on a real GPU, beside its memory's own speed and the usual ways to make a batch.
+
+The targets are for an H100. Every contender waits for the device before it returns.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import samefeed as sf
+from samefeed import _core
+
+torch = pytest.importorskip("torch")
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.real_gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and a torch to use it"),
+]
+
+GIB = 1 << 30
+HOST_BYTES = 16 << 20  # Polygraphy takes seconds over a gibibyte, and is timed many times
+LARGE_CALLS, SMALL_CALLS = 10, 200
+FILLS = {
+    "float32": sf.Uniform(0, 1),
+    "float16": sf.Uniform(0, 1),
+    "int8": sf.Integers(-128, 127),
+}
+TOKENS = (32, 128)
+THREE_INPUTS = {"input_ids": 30_521, "token_type_ids": 1, "attention_mask": 1}  # highest values
+
+
+def queued(call, times):
+    """Several calls and one wait, as in a loop that keeps the device busy."""
+
+    def run():
+        for _ in range(times):
+            call()
+        torch.cuda.synchronize()
+
+    return run
+
+
+def next_batch(source, batch_size):
+    feed = sf.Feed(source, batch_size, device="cuda", to="torch")
+    steps = itertools.count()
+    return lambda: feed[next(steps)]
+
+
+def large_batch(dtype, size):
+    """A function that makes `size` bytes, and the number of elements in them."""
+    count = size // np.dtype(dtype).itemsize
+    return next_batch(sf.Random({"x": sf.Field((count,), dtype, FILLS[dtype])}), 1), count
+
+
+def three_inputs():
+    fields = {
+        name: sf.Field(TOKENS[1:], "int64", sf.Integers(0, high))
+        for name, high in THREE_INPUTS.items()
+    }
+    return next_batch(sf.Random(fields), TOKENS[0])
+
+
+def polygraphy_and_copy(inputs):
+    """`inputs` maps a name to its dtype, its shape and the range of its values."""
+    from polygraphy.common import TensorMetadata
+    from polygraphy.comparator import DataLoader
+
+    metadata = TensorMetadata()
+    for name, (dtype, shape, _) in inputs.items():
+        metadata.add(name, np.dtype(dtype), shape)
+    ranges = {name: limits for name, (_, _, limits) in inputs.items()}
+    loader = DataLoader(iterations=2**62, input_metadata=metadata, val_range=ranges)
+    steps = itertools.count()
+    return lambda: [torch.from_numpy(array).cuda() for array in loader[next(steps)].values()]
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def polygraphy():
+    pytest.importorskip("polygraphy")
+
+
+@pytest.fixture(autouse=True)
+def free_cached_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", FILLS)
+def test_fill(compare, dtype):
+    ours, count = large_batch(dtype, GIB)
+    block = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    gpu, stream = _core.open_gpu(block.device.index), torch.cuda.current_stream().cuda_stream
+    like = {"dtype": getattr(torch, dtype), "device": "cuda"}
+
+    peers = {"cudaMemset": lambda: gpu.zero(block.data_ptr(), GIB, stream)}
+    if dtype == "int8":
+        peers["torch.randint"] = lambda: torch.randint(-128, 128, (count,), **like)
+    else:
+        peers["torch.rand"] = lambda: torch.rand(count, **like)
+    compare(
+        f"Fill 1 GiB of {dtype}",
+        queued(ours, LARGE_CALLS),
+        {name: queued(call, LARGE_CALLS) for name, call in peers.items()},
+        {"cudaMemset": 0.9} | ({"torch.rand": 1.8} if dtype == "float16" else {}),
+    )
+
+
+@pytest.mark.parametrize("dtype", FILLS)
+def test_fill_beside_cupy(compare, cupy, dtype):
+    ours, count = large_batch(dtype, GIB)
+    random = cupy.random.default_rng(0)
+
+    def theirs():
+        if dtype == "int8":
+            return random.integers(-128, 128, count, dtype)
+        # It has no float16 generator.
+        return cupy.random.rand(count, dtype="float32").astype(dtype, copy=False)
+
+    peers = {"CuPy": queued(theirs, LARGE_CALLS)}
+    compare(f"Fill 1 GiB of {dtype}, beside CuPy", queued(ours, LARGE_CALLS), peers)
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.parametrize("dtype", FILLS)
+def test_fill_beside_polygraphy(compare, polygraphy, dtype):
+    ours, count = large_batch(dtype, HOST_BYTES)
+    theirs = polygraphy_and_copy({"x": (dtype, (count,), (FILLS[dtype].low, FILLS[dtype].high))})
+    peers = {"Polygraphy and a copy": queued(theirs, 1)}
+    compare(f"Fill 16 MiB of {dtype}, beside Polygraphy", queued(ours, 1), peers)
+
+
+def test_three_inputs(compare):
+    def theirs():
+        return [torch.randint(high + 1, TOKENS, device="cuda") for high in THREE_INPUTS.values()]
+
+    peers = {"three torch calls": queued(theirs, SMALL_CALLS)}
+    ours = queued(three_inputs(), SMALL_CALLS)
+    compare("Three inputs of 32 x 128", ours, peers, {"three torch calls": 1})
+
+
+def test_three_inputs_beside_cupy(compare, cupy):
+    random = cupy.random.default_rng(0)
+
+    def theirs():
+        return [random.integers(0, high + 1, TOKENS) for high in THREE_INPUTS.values()]
+
+    peers = {"three CuPy calls": queued(theirs, SMALL_CALLS)}
+    compare("Three inputs, beside CuPy", queued(three_inputs(), SMALL_CALLS), peers)
+
+
+def test_three_inputs_beside_polygraphy(compare, polygraphy):
+    inputs = {name: ("int64", TOKENS, (0, high)) for name, high in THREE_INPUTS.items()}
+    peers = {"Polygraphy and a copy": queued(polygraphy_and_copy(inputs), SMALL_CALLS)}
+    compare("Three inputs, beside Polygraphy", queued(three_inputs(), SMALL_CALLS), peers)
+
+
+@pytest.mark.parametrize("row_bytes", [256, 1024, 4096, 3 * 224 * 224 * 4])
+def test_gather(compare, row_bytes):
+    rows = GIB // row_bytes
+    table = torch.rand(rows, row_bytes // 4, device="cuda")
+    feed = sf.Feed(sf.Arrays({"x": table}), rows, order="shuffle", device="cuda", to="torch")
+    shuffled = torch.from_numpy(feed.rows(0)).cuda()
+    assert torch.equal(feed[0]["x"], table[shuffled])
+
+    peers = {
+        "device-to-device copy": queued(table.clone, LARGE_CALLS),
+        "torch.index_select": queued(lambda: table.index_select(0, shuffled), LARGE_CALLS),
+    }
+    ours = queued(lambda: feed[0], LARGE_CALLS)
+    compare(f"Gather 1 GiB of {row_bytes}-byte rows", ours, peers, {"device-to-device copy": 0.85})
