@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from samefeed._device import Device
 from samefeed._dtypes import Array, DType, from_numpy
 from samefeed._extras import is_instance, require
@@ -36,7 +38,9 @@ class CupyTarget(Target):
 
     def supports(self, dtype: DType) -> bool:
         if dtype.name == "bfloat16":
-            return int(self._cupy.__version__.partition(".")[0]) >= 14
+            # CuPy leaves it out under an older NumPy, which would crash.
+            recent = np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+            return recent and int(self._cupy.__version__.partition(".")[0]) >= 14
         return dtype.dlpack is not None and not dtype.name.startswith("float8")
 
     def from_host(self, array: Array, dtype: DType) -> Any:

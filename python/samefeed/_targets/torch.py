@@ -36,6 +36,10 @@ class TorchTarget(Target):
             raise TypeError("it is a sparse or lazily conjugated tensor; use a plain dense one")
         if tensor.device.type not in TorchTarget.devices:
             raise ValueError(f"it is on {tensor.device}; use a tensor on the CPU or a CUDA device")
+        if tensor.numel() and not tensor.data_ptr():
+            raise TypeError(
+                "it has no memory of its own, as a DTensor has none; use a plain tensor"
+            )
         name = str(tensor.dtype).removeprefix("torch.")
         dtype = from_numpy(np.dtype(name)) if name in ("complex64", "complex128") else resolve(name)
         shape = tuple(tensor.shape)
@@ -44,7 +48,7 @@ class TorchTarget(Target):
         view.writable = not (tensor.requires_grad and torch.is_grad_enabled())
         if tensor.is_cuda:
             view.device = Device("cuda", tensor.device.index)
-            view.stream = torch.cuda.current_stream(tensor.device).cuda_stream
+            view.stream = _current_stream(torch, view.device.index)
         return view
 
     @staticmethod
@@ -65,12 +69,18 @@ class TorchTarget(Target):
         return self._torch.from_dlpack(buffer)
 
     def stream(self) -> int:
-        return int(self._torch.cuda.current_stream(self._place).cuda_stream)
+        return _current_stream(self._torch, self.device.index)
 
     def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
         torch = self._torch
         tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=self._place)
         return tensor, tensor.data_ptr()
+
+
+def _current_stream(torch: Any, index: int) -> int:
+    # The call that torch.compile's code uses. The public one builds a Stream object each time.
+    handle_of = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(handle_of(index) if handle_of else torch.cuda.current_stream(index).cuda_stream)
 
 
 def _check_cuda(torch: Any) -> None:

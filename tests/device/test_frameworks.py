@@ -1,0 +1,280 @@
+"""torch, CuPy, ONNX Runtime and TensorRT in their CUDA builds, which need a real GPU."""
+
+import gc
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from twins import same_batch, same_bytes
+
+import samefeed as sf
+from samefeed._cli import main
+from samefeed._dtypes import DTYPES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu]
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+CUDA = "CUDAExecutionProvider"
+SOURCE = sf.Random(
+    {
+        "x": sf.Field((33,), "float32", sf.Normal(0, 1)),
+        "ids": sf.Field((5,), "int64", sf.Integers(0, 999)),
+    }
+)
+ON_HOST = sf.Feed(SOURCE, 8)
+# Its fill outlasts the launch of whatever reads it, so a missing wait shows.
+LARGE = sf.Random({"x": sf.Field((1 << 26,), "float32", sf.Normal(0, 1))})
+BUSY_CYCLES = 1_000_000_000  # about half a second
+
+
+def on_gpu(to, source=SOURCE, batch_size=8, **options):
+    return sf.Feed(source, batch_size, device="cuda", to=to, **options)
+
+
+def same_arrays(found, expected):
+    """For torch and CuPy tensors. Each copy to the host waits for the current stream alone."""
+    assert list(found) == list(expected)
+    for name, tensor in found.items():
+        same_bytes(tensor.get() if hasattr(tensor, "get") else tensor.cpu().numpy(), expected[name])
+
+
+def large_tail(step):
+    count = 1000
+    start = (step + 1) * LARGE.fields["x"].shape[0] - count
+    return sf.fill(np.empty(count, np.float32), sf.Normal(0, 1), name="x", start=start)
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    return module
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def runtime():
+    module = pytest.importorskip("onnxruntime")
+    if CUDA not in module.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    module.preload_dlls()
+    return module
+
+
+@pytest.fixture
+def negation(tmp_path):
+    """The path of a model whose output is exactly minus its input."""
+    onnx = pytest.importorskip("onnx")
+    text = """
+        <ir_version: 8, opset_import: ["" : 17]>
+        negation (float[batch, 33] x) => (float[batch, 33] y) { y = Neg(x) }
+    """
+    path = str(tmp_path / "negation.onnx")
+    onnx.save(onnx.parser.parse_model(text), path)
+    return path
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_torch_gets_every_dtype(torch, dtype):
+    source = sf.Random({"x": sf.Field((33,), dtype)})
+    tensor = on_gpu("torch", source)[5]["x"]
+    assert (tensor.is_cuda, tensor.dtype) == (True, getattr(torch, dtype))
+    expected = sf.Feed(source, 8)[5]["x"]
+    same_bytes(tensor.view(torch.uint8).cpu().numpy(), expected.view(np.uint8))
+
+
+def test_torch_batches_come_from_its_allocator(torch):
+    feed = on_gpu("torch", LARGE, 1)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    batch = feed[0]
+    assert torch.cuda.memory_allocated() - before == batch["x"].nbytes
+    del batch
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_torch_batch_queues_behind_the_current_stream_and_waits_for_nothing(torch):
+    feed, side = on_gpu("torch"), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        out = feed[0]
+        out["x"].zero_()  # a kernel's first launch may wait for the device
+        torch.cuda._sleep(BUSY_CYCLES)
+        out["x"].zero_()  # on any other stream, the fill would come before this
+        feed.batch(1, out=out)
+        fresh = feed[2]
+        assert not side.query()
+        same_arrays(out, ON_HOST[1])
+        same_arrays(fresh, ON_HOST[2])
+
+
+def test_torch_takes_an_own_buffer_on_a_side_stream(torch):
+    feed = on_gpu("dlpack", LARGE, 1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for step in range(3):
+            buffer = feed[step]["x"]
+            tensor = torch.from_dlpack(buffer)
+            same_bytes(tensor[0, -1000:].cpu().numpy(), large_tail(step))
+            assert tensor.data_ptr() == buffer.data_ptr()
+
+
+def test_an_own_buffer_is_not_reused_while_torch_still_reads_it(torch):
+    feed = on_gpu("dlpack")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensors = {name: torch.from_dlpack(buffer) for name, buffer in feed[0].items()}
+        torch.cuda._sleep(BUSY_CYCLES)
+        copies = {name: tensor.clone() for name, tensor in tensors.items()}
+        del tensors
+        later = [feed[step] for step in range(1, 20)]
+        same_arrays(copies, ON_HOST[0])
+    same_batch(later[0], ON_HOST[1])
+
+
+def test_fill_writes_a_torch_tensor_and_tells_autograd(torch):
+    tensor = torch.empty(1001, device="cuda")
+    loss = (torch.ones(1001, device="cuda", requires_grad=True) * tensor).sum()
+    sf.fill(tensor[1:], sf.Uniform(0, 1), seed=3)
+    expected = sf.fill(np.empty(1000, np.float32), sf.Uniform(0, 1), seed=3)
+    same_bytes(tensor[1:].cpu().numpy(), expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("to", ["torch", "cupy"])
+def test_device_arrays_are_gathered_where_they_lie(request, to):
+    module, table = request.getfixturevalue(to), np.arange(4000, dtype=np.float32).reshape(100, 40)
+    resident = module.from_numpy(table).cuda() if to == "torch" else module.asarray(table)
+    options = {"order": "shuffle", "dtypes": {"x": "float16"}}
+    feed = on_gpu(to, sf.Arrays({"x": resident[:, ::3]}), **options)
+    same_arrays(feed[4], sf.Feed(sf.Arrays({"x": table[:, ::3]}), 8, **options)[4])
+
+    view = on_gpu(to, sf.Arrays({"x": resident}), copy=False)[1]["x"]
+    resident[8] = -1
+    assert float(view[0, 0]) == -1
+
+
+def test_torch_on_a_second_device_keeps_the_current_one(torch, second_device):
+    batch = sf.Feed(SOURCE, 8, device=f"cuda:{second_device}", to="torch")[1]
+    assert (batch["x"].device.index, torch.cuda.current_device()) == (second_device, 0)
+    same_arrays(batch, ON_HOST[1])
+
+
+def test_a_torch_graph_goes_on_across_epochs_and_outlives_its_feed(torch):
+    source = sf.Arrays({"x": np.arange(120, dtype=np.float32).reshape(24, 5)})
+    feed, twin = on_gpu("torch", source, order="shuffle"), sf.Feed(source, 8, order="shuffle")
+    out, graph = feed[0], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        feed.capture(out)
+        negated = -out["x"]
+    del feed, source
+    gc.collect()
+    for replay in range(7):
+        graph.replay()
+        same_bytes(negated.cpu().numpy(), -twin.batch(replay % 3, replay // 3)["x"])
+
+
+def test_a_batch_under_a_torch_capture_is_refused_and_the_capture_goes_on(torch):
+    feed, graph = on_gpu("torch"), torch.cuda.CUDAGraph()
+    out = feed[5]
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match=r"use feed\.capture"):
+            feed[0]
+        feed.capture(out)
+    graph.replay()
+    same_arrays(out, ON_HOST[0])
+
+
+def test_the_graph_example(torch, capsys):
+    runpy.run_path(str(EXAMPLES / "cuda_graph.py"), run_name="__main__")
+    assert "ended on step 99" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", [name for name in DTYPES if "float8" not in name])
+def test_cupy_gets_every_dtype(cupy, dtype):
+    if dtype == "bfloat16":
+        pytest.importorskip("cupy", minversion="14")
+        pytest.importorskip("numpy", minversion="2.1.2")
+    source = sf.Random({"x": sf.Field((33,), dtype)})
+    same_arrays(on_gpu("cupy", source)[5], sf.Feed(source, 8)[5])
+
+
+@pytest.mark.parametrize("kind", ["null", "ptds", "non_blocking"])
+def test_cupy_reads_finished_batches_on_each_kind_of_stream(cupy, kind):
+    feed, own = on_gpu("cupy", LARGE, 1), on_gpu("dlpack", LARGE, 1)
+    with cupy.cuda.Stream(**{kind: True}):
+        same_bytes(feed[1]["x"][0, -1000:].get(), large_tail(1))
+        same_bytes(cupy.from_dlpack(own[2]["x"])[0, -1000:].get(), large_tail(2))
+        same_bytes(cupy.asarray(own[3]["x"])[0, -1000:].get(), large_tail(3))
+
+
+def test_cupy_batches_come_from_its_pool(cupy):
+    feed, pool = on_gpu("cupy", LARGE, 1), cupy.get_default_memory_pool()
+    gc.collect()
+    before = pool.used_bytes()
+    batch = feed[0]
+    assert pool.used_bytes() - before == batch["x"].nbytes
+
+
+def test_a_cupy_graph_gives_the_next_batch_on_each_replay(cupy):
+    feed = on_gpu("cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        out = feed[9]
+        stream.begin_capture()
+        feed.capture(out)
+        graph = stream.end_capture()
+        for step in range(3):
+            graph.launch(stream)
+            same_arrays(out, ON_HOST[step])
+
+
+def test_ort_values_are_finished_and_on_the_device(runtime):
+    value = on_gpu("ort", LARGE, 1)[1]["x"]
+    assert value.device_name() == "cuda"
+    same_bytes(value.numpy()[0, -1000:], large_tail(1))
+
+
+def test_bind_leaves_each_steps_outputs_on_the_device(runtime, negation):
+    session = runtime.InferenceSession(negation, providers=[CUDA])
+    source = sf.Random(SOURCE.fields, rows=20)  # so the last batch is short
+    outputs = []
+    for binding in on_gpu("ort", source).bind(session):
+        session.run_with_iobinding(binding)
+        outputs.append((binding, binding.get_outputs()[0]))
+    for (_, output), batch in zip(outputs, sf.Feed(source, 8), strict=True):
+        assert output.device_name() == "cuda"
+        same_bytes(output.numpy(), -batch["x"])
+
+
+def test_bind_refills_the_inputs_of_a_sessions_graph(runtime, negation):
+    session = runtime.InferenceSession(negation, providers=[(CUDA, {"enable_cuda_graph": "1"})])
+    for seed in (0, 1):  # the second feed meets a graph that is already captured
+        bindings = on_gpu("ort", seed=seed, steps=5).bind(session)
+        for binding, batch in zip(bindings, sf.Feed(SOURCE, 8, seed=seed, steps=5), strict=True):
+            session.run_with_iobinding(binding)
+            same_bytes(binding.copy_outputs_to_cpu()[0], -batch["x"])
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+def test_bench_on_the_gpu(runtime, capsys, provider):
+    pytest.importorskip("onnx")
+    if provider == "tensorrt":
+        pytest.importorskip("tensorrt")
+    flags = ["--device=cuda", f"--provider={provider}", "--compare-host", "--steps=3", "--json"]
+    status = main(["bench", *flags])
+    out, err = capsys.readouterr()
+    assert status == 0, err
+    report = json.loads(out)
+    assert report["provider"].lower() == f"{provider}executionprovider"
+    assert report["host"]["samples_per_second"] > 0
+
+
+def test_the_tensorrt_example(torch, negation):
+    pytest.importorskip("tensorrt", minversion="10")
+    outputs = runpy.run_path(str(EXAMPLES / "tensorrt_engine.py"))["run"](negation, 8, 5)
+    same_arrays(outputs, {"y": -sf.Feed.for_model(negation, 8)[4]["x"]})
