@@ -11,6 +11,7 @@ from samefeed._machine import build_info, set_num_threads
 from samefeed._models import inspect
 from samefeed._sources import Arrays, Random
 from samefeed._values import Bernoulli, Constant, Integers, Normal, Prefix, Uniform
+from samefeed.compat.onnxcustom import OrtDataLoader
 
 __all__ = [
     "Arrays",
@@ -20,6 +21,7 @@ __all__ = [
     "Field",
     "Integers",
     "Normal",
+    "OrtDataLoader",
     "Prefix",
     "Random",
     "Uniform",

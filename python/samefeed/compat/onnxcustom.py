@@ -1,0 +1,250 @@
+"""`OrtDataLoader`, a drop-in for the class of that name in `onnxcustom.training.data_loader`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from samefeed import _core
+from samefeed._device import CPU, parse_device
+from samefeed._dtypes import Array
+from samefeed._errors import one_of, whole_number
+from samefeed._extras import is_instance, require
+from samefeed._feed import Feed
+from samefeed._public import public
+from samefeed._sources import Arrays
+from samefeed._targets.ort import C_MODULE, OrtTarget
+from samefeed.compat._resident import make_resident
+
+__all__ = ["OrtDataLoader"]
+
+# A binding holds bare addresses, so the memory behind each of its inputs is kept here.
+_BOUND_MEMORY: WeakKeyDictionary[Any, dict[str, object]] = WeakKeyDictionary()
+
+
+@public
+class OrtDataLoader:
+    """Windows of `batch_size` consecutive rows, for training with ONNX Runtime.
+
+    With `random_iter`, pass `e` takes the windows of epoch `e` of a feed with `order="windows"` and
+    this `seed`. Without, the last window moves back to be full, unless `last="short"`.
+    docs/moving-over.md lists the differences from onnxcustom.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        batch_size: int = 20,
+        device: Any = "cpu",
+        random_iter: bool = True,
+        *,
+        seed: int = 0,
+        last: str = "overlap",
+    ) -> None:
+        self.batch_size = whole_number("batch_size", batch_size, None)
+        self.random_iter = random_iter
+        self._seed = whole_number("the seed", seed, bits=64)
+        self._last = one_of("last=", last, ("overlap", "short"))
+        if last == "short" and random_iter:
+            raise ValueError("last='short' needs random_iter=False; random windows are all full")
+
+        arrays = _named_arrays(X, y, sample_weight)
+        self._source, self._arrays = Arrays(arrays), tuple(arrays.values())
+        self._rows = len(self._source)
+        self._place = parse_device(_with_gpu_as_cuda(device))
+        self._place.check()
+        target = OrtTarget(self._place)
+        self._residents = [make_resident(name, array, target) for name, array in arrays.items()]
+        if not is_instance(device, C_MODULE, "OrtDevice"):
+            made = require("onnxruntime").OrtDevice.make(self._place.kind, self._place.index)
+            device = made._get_c_device()
+        self._device = device
+
+        self._orders: dict[int, _core.Order] = {}  # by batch size, which callers may assign
+        self._passes = self._step = 0  # random passes begun, and windows drawn in the latest
+
+    @property
+    def device(self) -> Any:
+        """A C `OrtDevice`."""
+        return self._device
+
+    @property
+    def data_np(self) -> tuple[Array, ...]:
+        """Features, labels and any weights."""
+        return self._arrays
+
+    @property
+    def data_ort(self) -> tuple[Any, ...]:
+        """`data_np` on the device, as C `OrtValue`s."""
+        return tuple(resident.whole for resident in self._residents)
+
+    @property
+    def desc(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+        return [(array.shape, array.dtype) for array in self._arrays]
+
+    @property
+    def X_np(self) -> Array:
+        return self._arrays[0]
+
+    @property
+    def y_np(self) -> Array:
+        return self._arrays[1]
+
+    @property
+    def w_np(self) -> Array | None:
+        return self._arrays[2] if len(self._arrays) > 2 else None
+
+    @property
+    def X_ort(self) -> Any:
+        return self._residents[0].whole
+
+    @property
+    def y_ort(self) -> Any:
+        return self._residents[1].whole
+
+    @property
+    def w_ort(self) -> Any:
+        return self._residents[2].whole if len(self._residents) > 2 else None
+
+    def __len__(self) -> int:
+        """The number of rows, not of batches."""
+        return self._rows
+
+    def _next_iter(self, previous: int) -> int:
+        """The first row of the window after the one at `previous`; -1 begins a pass."""
+        size = self.batch_size
+        if not 0 < size < self._rows:
+            return 0
+        if self.random_iter:
+            return self._draw(size, previous == -1)
+        if previous == -1:
+            return 0
+        first = previous + size
+        return first if first + size <= self._rows or self._last == "short" else self._rows - size
+
+    def _draw(self, size: int, begins_pass: bool) -> int:
+        if size not in self._orders:
+            feed = Feed(self._source, size, order="windows", seed=self._seed)
+            self._orders[size] = feed._schedule.native
+        if begins_pass or not self._passes:
+            self._passes, self._step = self._passes + 1, 0
+        first = self._orders[size].consecutive_from((0, size, self._step, self._passes - 1))
+        assert first is not None
+        self._step += 1
+        return first
+
+    def _windows(self) -> Iterator[tuple[int, int]]:
+        """The first row and the row count of each batch of one pass."""
+        size, total, first = self.batch_size, self._rows, -1
+        if not 0 < size < total:
+            yield 0, total
+            return
+        for _ in range(0, total, size):
+            first = self._next_iter(first)
+            if not 0 <= first < total:  # it becomes an address
+                raise IndexError(f"_next_iter gave row {first}, outside the {total} rows")
+            yield first, (size if first + size <= total else total - first)
+
+    def iter_numpy(self) -> Iterator[tuple[Array, ...]]:
+        """One pass, as tuples of views."""
+        if self._place != CPU:
+            raise RuntimeError(
+                f"iter_numpy needs device='cpu', not {self._device_name()!r}; use iter_ortvalue or "
+                "iter_bind"
+            )
+        x, y, weights = self.X_np, self.y_np, self.w_np
+        for first, rows in self._windows():
+            window = slice(first, first + rows)
+            batch = x[window], y[window]
+            yield batch if weights is None else (*batch, weights[window])
+
+    def iter_ortvalue(self) -> Iterator[tuple[Any, ...]]:
+        """One pass, as tuples of C `OrtValue`s, each valid for as long as it is held."""
+        x, y, *weights = (resident.values() for resident in self._residents)
+        for first, rows in self._windows():
+            batch = x(first, rows), y(first, rows)
+            yield (*batch, weights[0](first, rows)) if weights else batch
+
+    def iter_bind(self, bind: Any, names: Sequence[str]) -> Iterator[int]:
+        """One pass that binds each batch and yields its row count.
+
+        `names` are the inputs for features, labels, any weights, and the learning rate, which is
+        left for the caller to bind.
+        """
+        if len(names) not in (3, 4):
+            raise NotImplementedError(
+                "names must be (features, labels, learning rate) or (features, labels, weights, "
+                f"learning rate), not {names!r}"
+            )
+        if len(names) == len(self._residents):
+            raise ValueError(
+                f"this loader has weights, so it needs four names, not {names!r}: features, "
+                "labels, weights and learning rate"
+            )
+        if is_instance(bind, "onnxruntime", "IOBinding"):
+            bind = bind._iobinding
+        bind_input, device, kept = bind.bind_input, self._device, _BOUND_MEMORY.setdefault(bind, {})
+        inputs = [
+            (name, resident.locate, resident.dtype, resident.row_shape)
+            for name, resident in zip(names, self._residents, strict=False)
+        ]
+        for first, rows in self._windows():
+            for name, locate, dtype, row_shape in inputs:
+                owner, pointer = locate(first, rows)
+                bind_input(name, device, dtype, (rows, *row_shape), pointer)
+                kept[name] = owner
+            yield rows
+
+    def _device_name(self) -> str:
+        return str(self._place).removesuffix(":0")
+
+    def __repr__(self) -> str:
+        options = f"batch_size={self.batch_size!r}, device={self._device_name()!r}"
+        return f"{type(self).__name__}(..., ..., {options})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        shared = ("X_np", "y_np", "w_np", "desc", "batch_size", "random_iter")
+        return {
+            **{name: getattr(self, name) for name in shared},
+            "device": self._device_name(),
+            "seed": self._seed,
+            "last": self._last,
+            "position": (self._passes, self._step),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes onnxcustom's state, which ends at `device`."""
+        options = {k: v for k, v in state.items() if k in ("batch_size", "device", "seed", "last")}
+        arrays = state["X_np"], state["y_np"], state["w_np"]
+        OrtDataLoader.__init__(self, *arrays, random_iter=False, **options)
+        self.random_iter = state["random_iter"]
+        self._passes, self._step = state.get("position", (0, 0))
+
+
+def _with_gpu_as_cuda(device: Any) -> Any:
+    return re.sub(r"^gpu(?=$|:\d+$)", "cuda", device) if isinstance(device, str) else device
+
+
+def _named_arrays(features: Any, labels: Any, weights: Any) -> dict[str, Array]:
+    arrays = {"X": _dense(features), "y": _dense(labels)}
+    if arrays["y"].ndim == 1:
+        arrays["y"] = arrays["y"].reshape(-1, 1)
+    if weights is not None:
+        weights = _dense(weights)
+        if weights.shape[:1] != (weights.size,):
+            raise ValueError(
+                f"sample_weight must have one number for each row, not shape {weights.shape}"
+            )
+        arrays["sample_weight"] = weights.reshape(-1)
+    return arrays
+
+
+def _dense(given: Any) -> Array:
+    """As ONNX Runtime reads memory. Copied only if it is not so already."""
+    array = np.asarray(given)
+    native = None if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return np.require(array, native, ["C_CONTIGUOUS", "ALIGNED"])
