@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from rich.table import Table
 
 from samefeed._cli.terminal import show, table
 from samefeed._cli.timing import Timings
@@ -26,10 +28,14 @@ def input_facts(description: Description) -> Json:
     }
 
 
-def figures(timings: Timings, batch_size: int) -> Json:
-    """Sum up a run. Throughput counts making batches and running the model, and nothing else."""
-    run_ms = np.array(timings.run) * 1e3
-    seconds = sum(timings.feed) + sum(timings.run)
+def figures(ranks: Sequence[Timings], batch_size: int) -> Json:
+    """Sum up ranks that began together, and so took as long as the slowest.
+
+    Throughput counts making batches and running the model, and nothing else.
+    """
+    run_ms = np.concatenate([timings.run for timings in ranks]) * 1e3
+    feed_ms = np.concatenate([timings.feed for timings in ranks]) * 1e3
+    seconds = max(sum(timings.feed) + sum(timings.run) for timings in ranks)
     return {
         "latency_ms": {
             **{f"p{rank}": float(np.percentile(run_ms, rank)) for rank in (50, 90, 99)},
@@ -37,9 +43,9 @@ def figures(timings: Timings, batch_size: int) -> Json:
             "min": float(run_ms.min()),
             "max": float(run_ms.max()),
         },
-        "feed_ms": float(np.median(timings.feed)) * 1e3,
-        "feed_share": sum(timings.feed) / seconds,
-        "samples_per_second": batch_size * len(timings.run) / seconds,
+        "feed_ms": float(np.median(feed_ms)),
+        "feed_share": float(feed_ms.sum() / (feed_ms.sum() + run_ms.sum())),
+        "samples_per_second": batch_size * len(run_ms) / seconds,
     }
 
 
@@ -48,24 +54,37 @@ def show_report(report: Json) -> None:
         (name, facts["dtype"], _shape(facts["shape"]), facts["values"], facts["reason"])
         for name, facts in report["inputs"].items()
     ]
+    ranks = report.get("ranks")
     setup = [
         ("Model", report["model"] or "the built-in network"),
-        ("Provider", f"{report['provider']} on {report['device']}"),
-        ("Batch size", str(report["batch_size"])),
+        ("Provider", report["provider"] + ("" if ranks else f" on {report['device']}")),
+        ("Batch size", str(report["batch_size"]) + (" on each rank" if ranks else "")),
+        ("Shard", "/".join(map(str, report.get("shard", ())))),
         ("Dimensions", ", ".join(f"{name}={size}" for name, size in report["dims"].items())),
         ("Steps", f"{report['steps']} after {report['warmup']} to warm up, seed {report['seed']}"),
     ]
     parts = [
         table(row for row in setup if row[1]),
         table(inputs, ("Input", "Type", "Shape", "Values", "Why")),
-        table(_figure_rows(report)),
     ]
+    if ranks:
+        parts += [_rank_table(ranks), table([("Total", "over all ranks"), *_figure_rows(report)])]
+    else:
+        parts.append(table(_figure_rows(report)))
     if (host := report.get("host")) is not None:
         gain = report["samples_per_second"] / host["samples_per_second"]
         rows = [("From the host", "the same batches, made on the CPU and copied")]
         rows += [*_figure_rows(host), ("Gain", f"{gain:.2f}x the throughput, made on the device")]
         parts.append(table(rows))
     show(*parts)
+
+
+def _rank_table(ranks: list[Json]) -> Table:
+    rows = [
+        (str(run["rank"]), run["machine"], run["device"], *(text for _, text in _figure_rows(run)))
+        for run in ranks
+    ]
+    return table(rows, ("Rank", "Machine", "Device", *(name for name, _ in _figure_rows(ranks[0]))))
 
 
 def _figure_rows(run: Json) -> list[tuple[str, str]]:

@@ -49,8 +49,12 @@ def time_steps(
     steps: range,
     warmup: int,
     advance: Callable[[], None],
+    warmed_up: Callable[[], None],
 ) -> Timings:
-    """Run one binding for each of `steps`, and time all but the first `warmup`."""
+    """Run one binding for each of `steps`, and time all but the first `warmup`.
+
+    `warmed_up` is called before the first timed step, and `advance` after each step.
+    """
 
     def clock() -> float:
         device.synchronize()  # Otherwise we would time launches, not work.
@@ -59,6 +63,8 @@ def time_steps(
     names = [output.name for output in session.get_outputs()]
     timings = Timings()
     for step in steps:
+        if step == steps.start + warmup:
+            warmed_up()
         began = clock()
         binding = next(bindings)
         fed = clock()

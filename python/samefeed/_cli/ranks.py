@@ -1,0 +1,77 @@
+"""The processes that run a command together: those that torchrun started, or this one alone."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple, TypeVar
+
+from samefeed._extras import require
+
+_T = TypeVar("_T")
+
+
+class Shard(NamedTuple):
+    rank: int = 0
+    world: int = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    shard: Shard
+    local_rank: int = 0  # among the ranks on this machine
+    distributed: ModuleType | None = None  # torch.distributed, under torchrun
+
+    @property
+    def launched(self) -> bool:
+        """Whether torchrun started it."""
+        return self.distributed is not None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process speaks for all."""
+        return self.shard.rank == 0 or not self.launched
+
+    def wait(self) -> None:
+        """Return once every rank has called it."""
+        if self.distributed is not None:
+            self.distributed.barrier()
+
+    def gather(self, mine: _T) -> list[_T]:
+        """Return every rank's value, in rank order."""
+        values = [mine]
+        if self.distributed is not None:
+            values *= self.shard.world
+            self.distributed.all_gather_object(values, mine)
+        return values
+
+
+@contextlib.contextmanager
+def joined_job(shard: Shard | None) -> Iterator[Job]:
+    """Meet the other ranks under torchrun. Elsewhere the job is this process, on `shard`."""
+    # RANK alone is not enough: schedulers set it for shells in which no peer would ever answer.
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield Job(shard or Shard())
+        return
+    if shard is not None:
+        raise ValueError("torchrun gives each rank its shard; leave out --shard, or run it alone")
+    distributed = require("torch.distributed")
+    distributed.init_process_group("gloo")  # It carries only results, so no GPU is involved.
+    try:
+        shard = Shard(distributed.get_rank(), distributed.get_world_size())
+        yield Job(shard, int(os.environ["LOCAL_RANK"]), distributed)
+    finally:
+        distributed.destroy_process_group()
+
+
+def parse_shard(text: str) -> Shard:
+    """An argparse type."""
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if match is None or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected RANK/WORLD, from 0/N to N-1/N, not {text!r}")
+    return Shard(int(match[1]), int(match[2]))
