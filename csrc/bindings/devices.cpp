@@ -33,6 +33,9 @@ void bind_devices(py::module_& module) {
           "allocate", [](Device& gpu, size_t bytes) { return Memory{gpu.allocate(bytes)}; },
           blocking)
       .def(
+          "allocate_staging",
+          [](Device& gpu, size_t bytes) { return Memory{gpu.allocate_staging(bytes)}; }, blocking)
+      .def(
           "allocate_pinned",
           [](Device& gpu, size_t bytes) { return Memory{gpu.allocate_pinned(bytes)}; }, blocking)
       .def(

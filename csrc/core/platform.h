@@ -23,7 +23,7 @@
 #define SF_NO_UNROLL
 #else
 #define SF_UNROLL _Pragma("GCC unroll 16")
-#define SF_NO_UNROLL _Pragma("GCC unroll 1")
+#define SF_NO_UNROLL
 #endif
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the stream is little-endian");

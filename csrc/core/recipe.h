@@ -1,7 +1,7 @@
 // A field's distribution and dtype, prepared: plain data that a kernel takes as an argument.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/convert.h"
 #include "core/philox.h"
 #include "core/samplers.h"
 
@@ -44,8 +44,16 @@ struct Recipe {
   uint8_t draw_bytes;
   DType made;    // what the sampler writes
   DType stored;  // what that is converted to, if it differs
+  // Whole numbers of a float field are made as int64, but convert as the floats that they are.
+  bool through_double;
 
   SF_INLINE bool samples() const { return kind < Kind::kPrefix; }
+
+  // One element, from how it is made to how it is stored.
+  SF_INLINE uint64_t converted(uint64_t word) const {
+    if (through_double) word = bit_cast<uint64_t>(double(int64_t(word)));
+    return convert_element(word, through_double ? DType::kFloat64 : made, stored);
+  }
 };
 
 // Calls `visitor(sampler, format)`, for a recipe that `samples()`.

@@ -82,7 +82,9 @@ struct Integers {
   Range range;
 
   SF_INLINE void operator()(const Draw* draw, Value* value) const {
-    if constexpr (kPowerOfTwo) {
+    if constexpr (sizeof(Draw) == 1) {  // CPUs multiply 16-bit lanes, but cannot shift bytes
+      *value = Whole(Whole(range.low) + uint8_t(uint16_t(*draw * uint16_t(range.count)) >> 8));
+    } else if constexpr (kPowerOfTwo) {
       *value = Whole(Whole(range.low) + Draw(*draw >> (range.spare_bits % (8 * sizeof(Draw)))));
     } else {
       *value = Whole(Whole(range.low) + scale_draw(*draw, range.count));

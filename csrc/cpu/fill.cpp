@@ -35,7 +35,11 @@ void sample_span(const Key& key, const Recipe& recipe, uint64_t first, uint64_t 
     const bool direct = aligned && !converts && sampled == taken;
     isa.sample(recipe, draws + (skipped - lead) * recipe.draw_bytes, sampled,
                direct ? out : staging);
-    if (converts) {
+    if (converts && recipe.through_double) {
+      alignas(kCacheLine) double reals[kMaxTileElements];
+      isa.convert(recipe.made, DType::kFloat64, staging, taken, reals);
+      isa.convert(DType::kFloat64, recipe.stored, reals, taken, out);
+    } else if (converts) {
       isa.convert(recipe.made, recipe.stored, staging + lead * made_bytes, taken, out);
     } else if (!direct) {
       memcpy(out, staging + lead * made_bytes, taken * made_bytes);

@@ -34,6 +34,7 @@ class Gpu final : public Device {
         properties_(properties_of(index)),
         context_(index),
         pool_(context_, Pool::Memory::kDevice, properties_.memory / 16),
+        staging_(context_, Pool::Memory::kDevice, properties_.memory / 16),
         pinned_(context_, Pool::Memory::kPinned, kPinnedCap) {
     const Context::Current current(context_);
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
@@ -60,6 +61,11 @@ class Gpu final : public Device {
     return std::move(allocation.memory);
   }
 
+  std::shared_ptr<void> allocate_staging(size_t bytes) override {
+    const Context::Current current(context_);
+    return staging_.allocate(bytes).memory;
+  }
+
   // Pinned memory is only used by `copy`, which finishes before it returns.
   std::shared_ptr<void> allocate_pinned(size_t bytes) override {
     const Context::Current current(context_);
@@ -68,6 +74,7 @@ class Gpu final : public Device {
 
   void copy(void* to, const void* from, size_t bytes) override {
     const Context::Current current(context_);
+    const OutsideCapture allowed;
     if (bytes == 0) return;
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy memory");
     check(cudaStreamSynchronize(stream_), "finish a copy");
@@ -131,7 +138,6 @@ class Gpu final : public Device {
           "call it inside torch.cuda.graph(...), or use feed.batch(step, out=out)");
     }
 
-    const OutsideCapture allowed;
     auto replay = std::make_shared<Replay>();
     replay->cursor = pool_.allocate_fresh(sizeof cursor);  // a fence would break the capture
     copy(replay->cursor.get(), &cursor, sizeof cursor);
@@ -177,7 +183,7 @@ class Gpu final : public Device {
   const int index_;
   const Properties properties_;
   const Context context_;
-  Pool pool_, pinned_;
+  Pool pool_, staging_, pinned_;
   cudaStream_t stream_ = nullptr;
   // A wait keeps what the event had recorded at the time, so one event serves every hand-over.
   cudaEvent_t event_ = nullptr;

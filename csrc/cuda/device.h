@@ -51,6 +51,10 @@ class Device {
   virtual Stream stream() const = 0;
   // Pooled, aligned to 256 bytes, and ready for use on `stream()`.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  // For memory that never leaves the library, whose user orders `stream()` after its last read.
+  // That spares the device-wide wait of `allocate`, which another thread's capture would not
+  // survive.
+  virtual std::shared_ptr<void> allocate_staging(size_t bytes) = 0;
   // Pooled page-locked host memory.
   virtual std::shared_ptr<void> allocate_pinned(size_t bytes) = 0;
 

@@ -36,6 +36,12 @@ std::string advice(cudaError_t error) {
     case cudaErrorStubLibrary:
     case cudaErrorUnsupportedPtxVersion:
       return driver_advice();
+    case cudaErrorSystemDriverMismatch:
+    case cudaErrorCompatNotSupportedOnDevice:
+      return "the driver's library and its kernel module differ; reboot, or reinstall the driver";
+    case cudaErrorDevicesUnavailable:
+      return "the device is in exclusive mode and in use; end the process that nvidia-smi shows, "
+             "or choose another device";
     case cudaErrorNoDevice:
       return "no CUDA device is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use "
              "device=\"cpu\"";
@@ -49,6 +55,7 @@ std::string advice(cudaError_t error) {
     case cudaErrorStreamCaptureUnsupported:
     case cudaErrorStreamCaptureInvalidated:
     case cudaErrorStreamCaptureImplicit:
+    case cudaErrorStreamCaptureIsolation:
       return "a CUDA graph is being captured; build the feed before the capture, and use "
              "feed.capture(out) inside it";
     case cudaErrorIllegalAddress:

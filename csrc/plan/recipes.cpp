@@ -150,8 +150,10 @@ Recipe stored_as(Recipe recipe, DType stored) {
       break;
     case Kind::kPattern:
       break;
-    default:
-      return recipe;  // converted as it is made
+    default:  // converted as it is made
+      recipe.through_double = is_float(own) && !is_float(recipe.made) && !is_float(stored);
+      if (recipe.through_double) recipe.made = DType::kInt64;
+      return recipe;
   }
   recipe.made = stored;
   return recipe;

@@ -163,9 +163,10 @@ class Feed:
         self, make_all: Callable[[Iterable[Slot]], Iterator[Any]], skipped: int = 0
     ) -> Iterator[Any]:
         """The rest of the current epoch, of which a DataLoader's worker takes its share."""
-        start, note = self._progress.start, self._progress.note
-        left = self._schedule.steps_after(start)
-        worker, workers = loader_worker()
+        share = loader_worker()
+        worker, workers = share or (0, 1)
+        start = self._progress.start if share is None else self._progress.begin_in_worker()
+        left, note = self._schedule.steps_after(start), self._progress.note
 
         def steps() -> Iterable[int]:
             first = skipped + worker

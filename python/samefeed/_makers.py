@@ -95,6 +95,8 @@ class DeviceMaker(Maker):
     def _launch(self, works: list[Work], pointers: Mapping[Name, int], stream: int) -> None:
         for part, work in zip(self.parts, works, strict=True):
             work.plan.run(work.slot, [pointers[name] for name in part.names], stream)
+            if work.staged is not None:  # the next copy into it must wait for this read
+                self.device.gpu.order(stream, self.device.gpu.stream)
 
     def _make_loaded(self, slot: Slot, works: list[Work]) -> Batch:
         tensors, pointers = self._allocate(self.resident, slot[1])

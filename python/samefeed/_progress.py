@@ -12,6 +12,7 @@ _VERSION = 1
 class Progress:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
+        self._begun_in_worker: Mark | None = None
         self._go_to(schedule.start_of(0))
 
     def _go_to(self, mark: Mark) -> None:
@@ -22,6 +23,16 @@ class Progress:
         epoch = whole_number("the epoch", epoch, bits=63)
         if epoch != self.start.epoch:
             self._go_to(self._schedule.start_of(epoch))
+
+    def begin_in_worker(self) -> Mark:
+        """A persistent worker's every pass is a new epoch.
+
+        Workers read ahead, so after a `break` some have finished the epoch and some have not.
+        """
+        if self._begun_in_worker is self.start:
+            self.set_epoch(self.start.epoch + 1)
+        self._begun_in_worker = self.start
+        return self.start
 
     def note(self, start: Mark, received: int, finished: bool) -> None:
         """A loop that began at `start` has got `received` steps past it."""

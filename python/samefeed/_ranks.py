@@ -41,9 +41,9 @@ def register_as_iterable(kind: type) -> None:
         dataset.register(kind)
 
 
-def loader_worker() -> tuple[int, int]:
-    """This worker's number, and how many share the iteration."""
+def loader_worker() -> tuple[int, int] | None:
+    """In a DataLoader's worker: its number, and how many share the iteration."""
     data = sys.modules.get("torch.utils.data")
     if data and (info := data.get_worker_info()) and isinstance(info.dataset, data.IterableDataset):
         return info.id, info.num_workers
-    return 0, 1
+    return None

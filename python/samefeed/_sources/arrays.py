@@ -4,6 +4,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class Arrays(Source):
         if not named:
             raise ValueError("Arrays needs at least one array")
 
-        self._arrays = {name: _as_array(array) for name, array in named.items()}
+        self._arrays = {name: _as_array(name, array) for name, array in named.items()}
         self._columns = {name: _column(name, array) for name, array in self._arrays.items()}
         lengths = {name: view.shape[0] for name, view in self._columns.items()}
         if len(set(lengths.values())) > 1:
@@ -82,6 +83,8 @@ class Arrays(Source):
         resident = self._resident(list(specs), device)
         columns = [(view, specs[name].dtype) for name, view in resident.items()]
         parts = [Part(list(resident), gather_plan(columns, order, device), resident)]
+        if device != CPU and any(self._columns[name].device == device for name in resident):
+            weakref.finalize(parts[0], _let_go, device, resident).atexit = False
         if rest := {name: self._columns[name] for name in specs if name not in resident}:
             parts.append(StagedPart(rest, specs, order, device))
         return [part for part in parts if part.names]
@@ -111,14 +114,23 @@ class Arrays(Source):
         self._subset = Subset.restored(*state["subset"])
 
 
-def _as_array(given: Any) -> Any:
+def _let_go(device: Device, arrays: object) -> None:
+    """Their allocator reuses `arrays` at once, so a gather that is still queued must end first."""
+    with suppress(RuntimeError):  # CUDA has crashed, or this is a forked child
+        device.synchronize()
+
+
+def _as_array(name: Name, given: Any) -> Any:
     """Something that `view_of` reads, and whose memory its owner can no longer move."""
     if is_instance(given, "torch", "Tensor"):
         return _pinned_in_place(given.detach().resolve_conj().resolve_neg())
     if is_instance(given, "pandas", "DataFrame") or is_instance(given, "pandas", "Series"):
         given = given.to_numpy()
     elif isinstance(given, list | tuple | range):
-        given = np.array(given)
+        try:
+            given = np.array(given)
+        except ValueError as error:
+            raise ValueError(f"array {name!r} has rows of unequal shapes; pad them") from error
     if not isinstance(given, np.ndarray):
         return given
     if given.dtype.names and not given.dtype.isnative:  # fields of mixed byte order

@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
     plan: _core.Plan
     slot: Slot
-    kept: object = None  # what the plan points to, until it has been queued
+    staged: object = None  # staging memory that the plan reads
 
 
 class Part:

@@ -8,7 +8,7 @@ from samefeed._device import CPU, Device
 from samefeed._sources.base import Name, Part, Slot, Spec, Work
 from samefeed._sources.columns import IN_ORDER, gather_plan
 from samefeed._targets import View
-from samefeed._targets.buffer import device_buffer
+from samefeed._targets.buffer import Buffer, device_buffer
 
 _CHUNK_BYTES = 32 << 20
 
@@ -53,13 +53,15 @@ class StagedPart(Part):
 
     def load(self, slot: Slot) -> Work:
         gpu, rows = self._device.gpu, slot[1]
-        staged = [
-            device_buffer((rows, *view.shape[1:]), view.dtype, self._device)._view()
-            for view in self._views
-        ]
+        staged = [self._staging_for(view, rows) for view in self._views]
         pinned = [gpu.allocate_pinned(view.nbytes) for view in staged]
         self.plan.run(slot, [memory.pointer for memory in pinned], 0)
         for view, memory in zip(staged, pinned, strict=True):
             gpu.copy(view.pointer, memory.pointer, view.nbytes)
         plan = gather_plan(zip(staged, self._dtypes, strict=True), IN_ORDER, self._device)
         return Work(plan, (0, rows, 0, 0), staged)
+
+    def _staging_for(self, view: View, rows: int) -> View:
+        shape = (rows, *view.shape[1:])
+        memory = self._device.gpu.allocate_staging(prod(shape) * view.dtype.itemsize)
+        return Buffer(memory, memory.pointer, shape, view.dtype, self._device)._view()
