@@ -18,16 +18,15 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--standin",
-        nargs="?",
-        const="plain",
-        help="use the extension built against the host stand-in for CUDA (tests/native); "
-        "its value may be the path of such a build",
+        action="store_true",
+        help="use the extension built against the host stand-in for CUDA (tests/native)",
     )
+    parser.addoption("--standin-build", default="plain", help="with --standin: a build's path")
 
 
 def pytest_configure(config):
-    if choice := config.getoption("--standin"):
-        native.builds.load_standin(choice)
+    if config.getoption("--standin"):
+        native.builds.load_standin(config.getoption("--standin-build"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,0 +1,36 @@
+"""Just enough of CuPy's interface, over the driver, to stand for a framework with its own streams.
+
+It tests samefeed's side of the hand-over. The real CuPy is in test_frameworks.py.
+"""
+
+import math
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import driver
+import numpy as np
+
+
+class ndarray:
+    def __init__(self, shape, dtype):
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.strides = np.empty(shape, dtype).strides
+        self.memory = driver.Memory(size=math.prod(shape) * self.dtype.itemsize)
+        self.data, self.device = SimpleNamespace(ptr=self.memory.pointer), SimpleNamespace(id=0)
+
+    def read_on(self, stream):
+        return stream.read(self.data.ptr, self.shape, self.dtype)
+
+
+def install(monkeypatch):
+    """Gives the module, whose `current` stream a test may change."""
+    cupy = SimpleNamespace(__version__="13.6.0", ndarray=ndarray, empty=ndarray, __spec__=None)
+    cupy.current = driver.Stream()
+    cupy.cuda = SimpleNamespace(
+        Device=nullcontext,
+        get_current_stream=lambda device: SimpleNamespace(ptr=cupy.current.handle),
+        runtime=SimpleNamespace(getDevice=lambda: 0),
+    )
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    return cupy

@@ -1,0 +1,87 @@
+"""`feed.bind` on a device, against a session that records what it is given.
+
+ONNX Runtime's CPU build holds device values but cannot bind them; test_frameworks.py has its
+CUDA build.
+"""
+
+from types import SimpleNamespace
+
+import driver
+import numpy as np
+import pytest
+from twins import same_bytes
+
+import samefeed as sf
+
+pytestmark = pytest.mark.gpu
+
+SOURCE = sf.Random({"x": sf.Field((5,)), "label": sf.Field((), "int64")}, rows=12)
+
+
+class Binding:
+    def __init__(self):
+        self.inputs, self.outputs = {}, {}
+
+    def bind_ortvalue_input(self, name, value):
+        self.inputs[name] = value
+
+    def bind_output(self, name, device_type, device_id):
+        self.outputs[name] = (device_type, device_id)
+
+
+class Session:
+    io_binding = Binding
+
+    def __init__(self, provider="CUDAExecutionProvider", **options):
+        self.options = {provider: options, "CPUExecutionProvider": {}}
+
+    def get_providers(self):
+        return list(self.options)
+
+    def get_provider_options(self):
+        return self.options
+
+    def get_inputs(self):
+        return [SimpleNamespace(name="x", type="tensor(float)")]
+
+    def get_outputs(self):
+        return [SimpleNamespace(name=n, type=f"tensor({n})") for n in ("float", "string")]
+
+    def get_overridable_initializers(self):
+        return []
+
+
+def on_device(batch_size=4):
+    return sf.Feed(SOURCE, batch_size, device="cuda", to="ort")
+
+
+def check_bound(binding, step):
+    assert list(binding.inputs) == ["x"]
+    assert binding.outputs == {"float": ("cuda", 0), "string": ("cpu", 0)}
+    found = driver.Stream().read(binding.inputs["x"].data_ptr(), (4, 5), np.float32)
+    same_bytes(found, sf.Feed(SOURCE, 4)[step]["x"])
+
+
+def test_each_binding_is_finished_and_stays_valid():
+    bindings = list(on_device().bind(Session()))
+    assert len(bindings) == 3
+    for step, binding in enumerate(bindings):
+        check_bound(binding, step)
+
+
+def test_addresses_stay_fixed_for_a_cuda_graph():
+    session, addresses = Session(enable_cuda_graph="1"), []
+    for _ in range(2):
+        for step, binding in enumerate(on_device().bind(session)):
+            check_bound(binding, step)
+            addresses.append((id(binding), binding.inputs["x"].data_ptr()))
+    assert addresses == addresses[:1] * 6
+    with pytest.raises(ValueError, match="last batch is short"):
+        on_device(5).bind(session)
+
+
+def test_a_session_elsewhere_is_refused():
+    with pytest.raises(RuntimeError, match="runs on the CPU alone; install onnxruntime-gpu"):
+        on_device().bind(Session("CPUExecutionProvider"))
+    with pytest.raises(ValueError, match="the session is on cuda:1"):
+        on_device().bind(Session(device_id="1"))

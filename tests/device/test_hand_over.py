@@ -1,0 +1,237 @@
+"""Batches reach their consumer finished or ordered, and live as long as it holds them."""
+
+import gc
+import threading
+
+import controls
+import driver
+import numpy as np
+import onnxruntime
+import pytest
+from twins import check_twins, same_batch, same_bytes
+
+import samefeed as sf
+from samefeed import _core
+
+pytestmark = pytest.mark.gpu
+
+SOURCE = sf.Random(
+    {
+        "x": sf.Field((3, 50), "float32", sf.Normal(0, 1)),
+        "ids": sf.Field((9,), "int64", sf.Integers(0, 30521)),
+        "table": sf.Field((4,), "int32", sf.Constant([1, 2, 3, 4])),
+    }
+)
+HOST = sf.Feed(SOURCE, 4)
+
+
+def feed_to(to, device="cuda"):
+    return sf.Feed(SOURCE, 4, device=device, to=to)
+
+
+def address(capsule):
+    return _core.read_capsule(capsule)[0]
+
+
+def check_on(stream, pointer, expected):
+    same_bytes(stream.read(pointer, expected.shape, expected.dtype), expected)
+
+
+@pytest.mark.parametrize("handle", [None, 1, 2, "own"])
+def test_dlpack_makes_the_consumers_stream_wait(handle):
+    stream = driver.Stream() if handle == "own" else driver.Stream(handle=handle or 1)
+    buffer = feed_to("dlpack")[7]["x"]
+    capsule = buffer.__dlpack__(stream=None if handle is None else stream.handle)
+    check_on(stream, address(capsule), HOST[7]["x"])
+
+
+def test_two_streams_share_a_batch():
+    first, second, buffer = driver.Stream(), driver.Stream(), feed_to("dlpack")[8]["x"]
+    capsules = [buffer.__dlpack__(stream=stream.handle) for stream in (first, second)]
+    check_on(second, address(capsules[1]), HOST[8]["x"])
+    check_on(first, address(capsules[0]), HOST[8]["x"])
+
+
+@pytest.mark.standin
+def test_stream_minus_one_orders_nothing():
+    capsule = feed_to("dlpack")[9]["x"].__dlpack__(stream=-1)
+    early = driver.Stream().read(address(capsule), (4, 3, 50), np.float32)
+    assert early.tobytes() != HOST[9]["x"].tobytes()
+
+
+def test_capsule_versions():
+    buffer = feed_to("dlpack")[0]["ids"]
+    assert buffer.__dlpack_device__() == (2, 0)
+    assert '"dltensor"' in repr(buffer.__dlpack__())
+    assert '"dltensor"' in repr(buffer.__dlpack__(max_version=(0, 8)))
+    versioned = buffer.__dlpack__(max_version=(1, 0))
+    assert '"dltensor_versioned"' in repr(versioned)
+    assert _core.read_capsule(versioned)[1:] == ([4, 9], [9, 1], (0, 64), (2, 0), True)
+
+
+def test_dlpack_copies_on_request():
+    buffer, stream = feed_to("dlpack")[1]["ids"], driver.Stream()
+    copy = buffer.__dlpack__(stream=stream.handle, copy=True)
+    assert address(copy) != buffer.data_ptr()
+    check_on(stream, address(copy), HOST[1]["ids"])
+    assert _core.read_capsule(buffer.__dlpack__(dl_device=(1, 0)))[4] == (1, 0)
+    with pytest.raises(BufferError, match="by a copy"):
+        buffer.__dlpack__(dl_device=(1, 0), copy=False)
+
+
+def test_the_cuda_array_interface_is_finished_and_aligned():
+    buffer = feed_to("dlpack")[10]["x"]
+    interface = buffer.__cuda_array_interface__
+    assert (interface["shape"], interface["typestr"]) == ((4, 3, 50), "<f4")
+    assert interface["data"][0] % 256 == 0
+    check_on(driver.Stream(), interface["data"][0], HOST[10]["x"])
+
+
+def test_every_ort_value_is_finished():
+    for step, batch in zip(range(11, 15), map(feed_to("ort").batch, range(11, 15)), strict=True):
+        for name, value in batch.items():
+            assert isinstance(value, onnxruntime.OrtValue)
+            assert value.device_name() == "cuda"
+            check_on(driver.Stream(), value.data_ptr(), HOST[step][name])
+
+
+def test_a_batch_outlives_its_feed_and_its_buffer():
+    stream = driver.Stream()
+    capsule = feed_to("dlpack")[15]["table"].__dlpack__(stream=stream.handle)
+    value = feed_to("ort")[16]["x"]._ortvalue
+    gc.collect()
+    later = [feed_to("dlpack")[step] for step in range(4)]
+    same_batch(later[3], HOST[3])
+    check_on(stream, address(capsule), HOST[15]["table"])
+    check_on(stream, value.data_ptr(), HOST[16]["x"])
+
+
+@pytest.mark.parametrize("destroyed", [False, True])
+def test_reuse_waits_for_a_consumer_that_is_still_reading(destroyed):
+    feed, stream, expected = feed_to("dlpack"), driver.Stream(), HOST[17]["x"]
+    kept = driver.Memory(np.zeros_like(expected))
+    capsule = feed[17]["x"].__dlpack__(stream=stream.handle)
+    pointer = address(capsule)
+    stream.call("cuMemcpyAsync", kept.pointer, pointer, expected.nbytes)
+    if destroyed:
+        stream.destroy()
+    del capsule
+    assert feed[18]["x"].data_ptr() == pointer
+    same_bytes(kept.read(np.float32), expected.ravel())
+
+
+@pytest.mark.standin
+def test_reuse_is_safe_on_a_driver_that_cannot_record_a_context(in_new_process):
+    in_new_process("""
+        import controls, test_hand_over
+        controls.fail("find cuCtxRecordEvent", 1)
+        with controls.counted() as calls:
+            test_hand_over.test_reuse_waits_for_a_consumer_that_is_still_reading(False)
+        assert calls["cudaDeviceSynchronize"] >= 2, calls
+    """)
+
+
+@pytest.mark.standin
+def test_memory_is_freed_once_by_its_last_owner(in_new_process):
+    in_new_process("""
+        import controls, samefeed as sf
+        with controls.setting("memory", 1 << 20):  # so that the pool keeps nothing this large
+            feed = sf.Feed(sf.Random({"x": sf.Field((50000,))}), device="cuda", to="dlpack")
+        with controls.counted() as calls:
+            buffer = feed[0]["x"]
+            owners = [buffer.__dlpack__(), buffer.__dlpack__(max_version=(1, 0)), buffer]
+            del buffer, feed, owners[1:]
+        assert "cudaFree" not in calls
+        with controls.counted() as calls:
+            owners.clear()
+        assert calls == {"cudaFree": 1}
+    """)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(("to", "waits"), [("dlpack", {}), ("ort", {"cudaStreamSynchronize": 20})])
+def test_a_warm_batch_is_one_launch_and_nothing_else(to, waits):
+    feed = feed_to(to)
+    feed[0], feed[1]
+    with controls.counted() as calls:
+        for _, _batch in zip(range(20), feed, strict=False):
+            pass
+    assert calls == {"cudaLaunchKernelEx": 20, **waits}
+
+
+def test_a_frameworks_batch_follows_its_current_stream(framework):
+    feed = feed_to("cupy")
+    for step in (0, 1):
+        framework.current = driver.Stream()
+        for name, array in feed[step].items():
+            same_bytes(array.read_on(framework.current), HOST[step][name])
+
+
+@pytest.mark.standin
+def test_a_frameworks_batch_waits_for_nothing(framework):
+    feed = feed_to("cupy")
+    out = feed[0]
+    with controls.counted() as calls:
+        assert feed.batch(1, out=out) == out
+        sf.fill(out["x"], sf.Uniform(0, 1))
+    assert calls == {"cudaLaunchKernelEx": 2}
+
+
+def test_out_of_unknown_origin_is_ordered_on_both_sides():
+    expected, writer = HOST[19]["x"], driver.Stream()
+    zeros, memory = driver.Memory(np.zeros_like(expected)), driver.Memory(size=expected.nbytes)
+    writer.call("cuMemcpyAsync", memory.pointer, zeros.pointer, expected.nbytes)
+    out = driver.Foreign(memory, expected.shape, np.float32)
+    batch = feed_to("dlpack").batch(19, out={"x": out})
+    assert batch["x"] is out
+    check_on(driver.Stream(), memory.pointer, expected)
+    check_on(writer, memory.pointer, expected)
+    same_bytes(batch["ids"].numpy(), HOST[19]["ids"])
+
+
+def test_host_fields_stay_on_the_host():
+    fields = {"size": sf.Field((2,), "int64", sf.Constant([5, 6]), False, True), "x": sf.Field(3)}
+    batch = sf.Feed(sf.Random(fields), 2, device="cuda", to="ort")[0]
+    assert {name: v.device_name() for name, v in batch.items()} == {"size": "cpu", "x": "cuda"}
+    assert batch["size"].numpy().tolist() == [5, 6]
+    check_twins(sf.Random(fields), 2, at=(3,))
+
+
+def test_two_devices(second_device):
+    feeds = [feed_to("dlpack", f"cuda:{index}") for index in (0, second_device)]
+    for current in (0, second_device):
+        with driver.on(current):
+            before = driver.current_context()
+            for index, feed in enumerate(feeds):
+                batch = feed[20 + current]
+                assert _core.device_of(batch["x"].data_ptr()) == index
+                same_batch(batch, HOST[20 + current])
+                assert driver.current_context() == before
+
+
+def test_threads_share_a_feed_and_gain_no_current_device():
+    feed, found = feed_to("dlpack"), {}
+
+    def work(step):
+        found[step] = [feed[step]["x"].numpy() for _ in range(10)], driver.current_context()
+
+    threads = [threading.Thread(target=work, args=(step,)) for step in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(found) == 8
+    for step, (arrays, context) in found.items():
+        assert context == 0
+        for array in arrays:
+            same_bytes(array, HOST[step]["x"])
+
+
+def test_exit_with_live_batches(in_new_process):
+    script = """
+        import samefeed as sf
+        feed = sf.Feed(sf.Random({"x": sf.Field((9,))}), device="cuda", to="dlpack")
+        kept = feed[0], feed[1]["x"].__dlpack__()
+        print("done")
+    """
+    assert in_new_process(script) == "done\n"

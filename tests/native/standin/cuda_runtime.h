@@ -1,0 +1,126 @@
+// The part of the CUDA runtime that samefeed uses, so that g++ can compile the real .cu files.
+// For tests only. It is not a GPU, and yields no timing.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#define CUDART_VERSION 13000
+#define __global__ __attribute__((visibility("default")))
+#define __device__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+#define STANDIN_ERRORS(X)                     \
+  X(cudaSuccess, 0)                           \
+  X(cudaErrorInvalidValue, 1)                 \
+  X(cudaErrorMemoryAllocation, 2)             \
+  X(cudaErrorInitializationError, 3)          \
+  X(cudaErrorInvalidConfiguration, 9)         \
+  X(cudaErrorStubLibrary, 34)                 \
+  X(cudaErrorInsufficientDriver, 35)          \
+  X(cudaErrorNoDevice, 100)                   \
+  X(cudaErrorInvalidDevice, 101)              \
+  X(cudaErrorNoKernelImageForDevice, 209)     \
+  X(cudaErrorUnsupportedPtxVersion, 222)      \
+  X(cudaErrorInvalidResourceHandle, 400)      \
+  X(cudaErrorIllegalAddress, 700)             \
+  X(cudaErrorLaunchOutOfResources, 701)       \
+  X(cudaErrorAssert, 710)                     \
+  X(cudaErrorMisalignedAddress, 716)          \
+  X(cudaErrorLaunchFailure, 719)              \
+  X(cudaErrorDevicesUnavailable, 46)          \
+  X(cudaErrorSystemDriverMismatch, 803)       \
+  X(cudaErrorCompatNotSupportedOnDevice, 804) \
+  X(cudaErrorStreamCaptureIsolation, 905)     \
+  X(cudaErrorStreamCaptureUnsupported, 900)   \
+  X(cudaErrorStreamCaptureInvalidated, 901)   \
+  X(cudaErrorStreamCaptureImplicit, 906)
+
+#define STANDIN_ENUMERATOR(name, code) name = code,
+enum cudaError_t { STANDIN_ERRORS(STANDIN_ENUMERATOR) };
+enum cudaMemcpyKind { cudaMemcpyDefault = 4 };
+enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice = 2, cudaMemoryTypeManaged };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed = 2 };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaDriverEntryPointQueryResult {
+  cudaDriverEntryPointSuccess,
+  cudaDriverEntryPointSymbolNotFound
+};
+constexpr unsigned cudaEnableDefault = 0, cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2,
+                   cudaUserObjectNoDestructorSync = 1, cudaGraphUserObjectMove = 1;
+
+using cudaStream_t = struct StandinStream*;
+using cudaEvent_t = struct StandinEvent*;
+using cudaGraph_t = struct StandinGraph*;
+using cudaUserObject_t = std::function<void()>*;
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+struct cudaDeviceProp {
+  char name[256];
+  size_t totalGlobalMem;
+  int major, minor, multiProcessorCount;
+};
+struct cudaPointerAttributes {
+  cudaMemoryType type;
+  int device;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+extern dim3 blockIdx, threadIdx, gridDim, blockDim;
+void __trap();
+
+const char* cudaGetErrorName(cudaError_t);
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaGetLastError();
+cudaError_t cudaDriverGetVersion(int*);
+cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult*);
+cudaError_t cudaGetDeviceCount(int*);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
+cudaError_t cudaSetDevice(int);
+cudaError_t cudaDeviceSynchronize();
+
+cudaError_t cudaMalloc(void**, size_t);
+cudaError_t cudaFree(void*);
+cudaError_t cudaMallocHost(void**, size_t);
+cudaError_t cudaFreeHost(void*);
+cudaError_t cudaMemGetInfo(size_t*, size_t*);
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes*, const void*);
+cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t);
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned);
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*);
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*);
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus*, unsigned long long*,
+                                     cudaGraph_t*);
+cudaError_t cudaUserObjectCreate(cudaUserObject_t*, void*, void (*)(void*), unsigned, unsigned);
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned);
+
+cudaError_t standin_launch(const cudaLaunchConfig_t&, void* kernel, const void* parameter,
+                           size_t bytes, void (*run)(void* kernel, const void* parameter));
+
+template <class Parameter, class Argument>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameter),
+                               const Argument& argument) {
+  const Parameter parameter = argument;
+  return standin_launch(
+      *config, reinterpret_cast<void*>(kernel), &parameter, sizeof parameter,
+      [](void* function, const void* copy) {
+        reinterpret_cast<void (*)(Parameter)>(function)(*static_cast<const Parameter*>(copy));
+      });
+}

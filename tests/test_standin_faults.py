@@ -1,0 +1,103 @@
+"""The host stand-in and the device tests catch faults planted in the real CUDA sources."""
+
+import subprocess
+import sys
+
+import pytest
+
+from native.builds import ROOT, plant
+
+pytestmark = pytest.mark.faults
+
+# The file, the text to replace and its replacement, the file to compile, the test that must fail.
+FAULTS = {
+    "fill, one byte past the tail": (
+        "cuda/fill.cu",
+        "uint64_t end() const { return lead + bytes; }",
+        "uint64_t end() const { return lead + bytes + 1; }",
+        "cuda/fill.cu",
+        "test_fill_kernel.py::test_any_alignment_start_and_length",
+    ),
+    "fill, a 32-bit size": (
+        "cuda/fill.cu",
+        "bytes = count * item_bytes;",
+        "bytes = unsigned(count) * item_bytes;",
+        "cuda/fill.cu",
+        "test_fill_kernel.py::test_more_than_2_to_the_32_elements",
+    ),
+    "gather, a 32-bit offset": (
+        "core/column.h",
+        "data + int64_t(number) * row_stride",
+        "data + uint32_t(number * row_stride)",
+        "cuda/gather.cu",
+        "test_gather_kernel.py::test_rows_beyond_4_gib",
+    ),
+    "gather, a misaligned access": (
+        "cuda/gather.cu",
+        "read_at | written_at | bytes",
+        "read_at | bytes",
+        "cuda/gather.cu",
+        "test_gather_kernel.py::test_device_arrays_of_any_layout_into_any_alignment",
+    ),
+    "no wait before a hand-over": (
+        "cuda/device.cpp",
+        'check(cudaStreamSynchronize(native(stream)), "finish a batch");',
+        "(void)stream;",
+        "cuda/device.cpp",
+        "test_hand_over.py::test_every_ort_value_is_finished",
+    ),
+    "no wait on the consumer's stream": (
+        "cuda/device.cpp",
+        "if (earlier == later) return;",
+        "if (earlier != later) return;",
+        "cuda/device.cpp",
+        "test_hand_over.py::test_two_streams_share_a_batch",
+    ),
+    "no wait before reuse": (
+        "cuda/device.cpp",
+        "if (allocation.in_doubt) order_after_all();",
+        "",
+        "cuda/device.cpp",
+        "test_hand_over.py::test_reuse_waits_for_a_consumer_that_is_still_reading",
+    ),
+    "the wrong device": (
+        "cuda/context.cpp",
+        "switched_ = saved_ != context.handle_;",
+        "switched_ = saved_ == nullptr;",
+        "cuda/context.cpp",
+        "test_hand_over.py::test_two_devices",
+    ),
+    "the caller's device left changed": (
+        "cuda/context.cpp",
+        "if (switched_) driver().set_current(saved_);",
+        "",
+        "cuda/context.cpp",
+        "test_hand_over.py::test_two_devices",
+    ),
+}
+FAILED_OR_KILLED = (1, -4, -6, -11)  # a test's failure, a trap, an abort, a protected page
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault, tmp_path):
+    source, old, new, unit, test = FAULTS[fault]
+    build = plant(source, old, new, [unit], tmp_path)
+    command = [sys.executable, "-m", "pytest", "-xq", "--standin", f"--standin-build={build}"]
+    done = subprocess.run(
+        [*command, f"tests/device/{test}"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode in FAILED_OR_KILLED, done.stdout
+    assert test.partition("::")[2] in done.stdout + done.stderr  # it failed there, not in loading
+
+
+def test_the_host_cannot_read_device_memory():
+    script = """
+import ctypes, native.builds
+native.builds.load_standin()
+import samefeed as sf
+buffer = sf.Feed(sf.Random({"x": sf.Field(4)}), device="cuda", to="dlpack")[0]["x"]
+print(buffer.numpy().size, flush=True)
+ctypes.string_at(buffer.data_ptr(), 4)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", capture_output=True)
+    assert (done.stdout, done.returncode) == (b"4\n", -11)
