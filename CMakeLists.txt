@@ -32,7 +32,7 @@ pybind11_add_module(_core NO_EXTRAS ${SAMEFEED_BINDINGS} ${SAMEFEED_HOST})
 target_link_libraries(_core PRIVATE samefeed_options)
 
 if(with_cuda)
-  if(DEFINED ENV{CUDAARCHS})
+  if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
     set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
   elseif(nvcc_version VERSION_GREATER_EQUAL 12.8)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)

@@ -1,0 +1,69 @@
+# Every target sets up what it needs in .venv, except gpu-check, which uses the active Python.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+PIP := "$(BIN)/python" -m pip --quiet
+PYTEST := "$(BIN)/python" -m pytest
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
+NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt pyproject.toml
+CPP := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# One architecture builds several times faster than all. `CUDAARCHS=` builds all.
+export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90)
+
+.PHONY: run test test-faults test-integration lint bench gpu-check clean
+
+run: $(VENV)/.built
+	"$(BIN)/samefeed" bench
+
+test: $(VENV)/.built $(VENV)/.dev build/simde
+	$(PYTEST) -q $(PARALLEL) -m "not faults"
+	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not faults"
+
+test-faults: $(VENV)/.built $(VENV)/.dev build/simde
+	$(PYTEST) -q -n 2 -m faults
+
+# The wheel is built without CUDA, so that build is tested too.
+test-integration: $(VENV)/.tools
+	rm -rf build/wheel
+	PATH="$(BIN):$$PATH" SAMEFEED_CUDA=OFF $(PIP) wheel --no-build-isolation --no-deps \
+		-Cbuild-dir=build/cpu -w build/wheel .
+	"$(BIN)/python" tests/integration/run.py build/wheel/*.whl $(ENVS)
+
+lint: $(VENV)/.built $(VENV)/.dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy" --strict
+	"$(BIN)/clang-format" --dry-run --Werror $(CPP)
+
+bench: $(VENV)/.built $(VENV)/.dev
+	$(PIP) install --no-deps onnxcustom==0.4.293
+	$(PYTEST) -q bench --benchmark-json=build/bench.json
+
+gpu-check:
+	$(PYTHON) tools/gpu_check.py
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/.tools:
+	@command -v $(CXX) >/dev/null || { echo "samefeed needs a C++17 compiler: install g++, or set CXX"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install "pip>=23.1" scikit-build-core pybind11 cmake ninja
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools $(NATIVE)
+	@echo "Building samefeed, which takes a minute or two the first time"
+	PATH="$(BIN):$$PATH" $(PIP) install --no-build-isolation -Cbuild-dir=build/dev -e ".[onnx]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
+	$(PIP) install -r requirements-dev.txt
+	touch $@
+
+# Where the CPU lacks AVX-512, those kernels are tested through SIMDe.
+build/simde:
+	@if grep -qs avx512bw /proc/cpuinfo; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge simde=0.8.2; \
+	else echo "Without micromamba to install SIMDe, the AVX-512 kernels are not tested here"; fi
