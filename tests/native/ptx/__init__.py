@@ -1,0 +1,1 @@
+"""Runs and checks the PTX that nvcc makes of the kernels."""

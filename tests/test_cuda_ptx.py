@@ -1,0 +1,162 @@
+"""nvcc's own PTX, run on the host, gives the CPU's bytes, and leaves no float result open."""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from native import builds
+from native.nvcc import KERNELS, NVCC, ROOT, Sources, shipped_architectures
+from native.ptx.library import build_library, kernel_library
+from native.ptx.lint import loose_floats
+from native.ptx.parse import parse
+from native.ptx.translate import translate
+
+if NVCC is None:
+    pytest.skip("needs nvcc", allow_module_level=True)
+
+OLDEST, *_, NEWEST = shipped_architectures()
+FILL = "tests/device/test_fill_kernel.py"
+GATHER = "tests/device/test_gather_kernel.py"
+REPLAYS = "tests/device/test_graphs.py::test_replays_follow_the_loop_across_epochs"
+
+
+def loose_in(sources, kernel, architecture=90):
+    return loose_floats(parse(sources.ptx(kernel, architecture).read_text()).opcodes)
+
+
+def device_tests(sources, *arguments, architecture=90, standin="plain"):
+    """Runs device tests on the stand-in, with translated PTX in place of its kernels."""
+    library = kernel_library(sources, architecture)
+    command = [sys.executable, "-m", "pytest", "--standin", f"--standin-build={standin}"]
+    options = ["-xq", "--capture=sys", "-p", "no:cacheprovider", "-m", "not huge and not faults"]
+    return subprocess.run(
+        [*command, *options, *arguments],
+        cwd=ROOT,
+        env={**os.environ, "SAMEFEED_STANDIN_KERNELS": str(library)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def assert_passed(done):
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:2000]
+    assert re.search(r"\d+ passed", done.stdout)
+
+
+def assert_wrong_bytes(done):
+    assert done.returncode == 1, done.stdout[-4000:] + done.stderr[:2000]
+    assert "Mismatched elements" in done.stdout
+
+
+@pytest.mark.parametrize("architecture", sorted({90, NEWEST}))  # nvcc has two front ends
+def test_the_ptx_gives_the_bytes_of_the_cpu(architecture):
+    assert_passed(device_tests(Sources(), FILL, GATHER, REPLAYS, architecture=architecture))
+
+
+@pytest.mark.parametrize("architecture", sorted({OLDEST, 90, NEWEST}))
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_float_result_is_fixed(kernel, architecture):
+    assert loose_in(Sources(), kernel, architecture) == []
+
+
+def test_the_lint_tells_loose_from_fixed():
+    loose = ["add.f64", "div.full.f32", "max.ftz.f32", "mul.f32x2", "sqrt.approx.f32", "sub.bf16"]
+    fixed = ["add.s32", "fma.rn.f32", "max.f16x2", "mul.rn.f64", "mul.wide.u32"]
+    assert loose_floats(loose + fixed) == loose
+
+
+def small_kernel(*lines):
+    head = [".visible .entry small(", ".param .u64 small_param_0", ")", "{"]
+    return "\n".join([*head, ".reg .b32 %r<4>;", ".reg .b64 %rd<2>;", *lines, "ret;", "}"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sin.approx.f32 %r1, %r2;",
+        "add.rz.f32 %r1, %r2, %r3;",
+        "add.cc.u32 %r1, %r2, %r3;",
+        "ld.shared.u32 %r1, [%rd1];",
+        "mov.u32 %r1, %laneid;",
+        ".local .align 4 .b8 depot[16];",
+        ".visible .entry second(",
+    ],
+)
+def test_the_translator_refuses_what_it_does_not_know(line):
+    with pytest.raises(NotImplementedError, match="unknown PTX"):
+        translate(parse(small_kernel(line)))
+
+
+def test_the_translation_follows_ptx_where_a_cpu_differs():
+    known = {
+        "shl.b32 %r1, 1, 32;": 0,
+        "shr.s32 %r1, -8, 40;": 0xFFFFFFFF,
+        "max.f32 %r1, 0f80000000, 0f00000000;": 0,
+        "min.f32 %r1, 0f00000000, 0f80000000;": 0x80000000,
+        "min.f32 %r1, 0f3F800000, 0f7FC00000;": 0x3F800000,
+        "mul.rn.f32 %r1, 0f7F800000, 0f00000000;": 0x7FFFFFFF,
+        "cvt.rzi.s32.f32 %r1, 0f7F800000;": 0x7FFFFFFF,
+        "cvt.rn.f16x2.f32 %r1, 0f3F800000, 0fC0000000;": 0x3C00C000,
+        "prmt.b32 %r1, 0x33221180, 0x77665544, 0x8071;": 0xFF807711,
+    }
+    lines = ["ld.param.u64 %rd1, [small_param_0];"]
+    for i, line in enumerate(known):
+        lines += [line, f"st.global.u32 [%rd1+{4 * i}], %r1;"]
+    found = np.ones(len(known), np.uint32)
+    library = ctypes.CDLL(build_library([small_kernel(*lines)]))
+    library.small(ctypes.byref(ctypes.c_void_p(found.ctypes.data)), 0, 0, 1, 1)
+    assert dict(zip(known, found.tolist(), strict=True)) == known
+
+
+@pytest.mark.faults
+def test_a_contracted_multiply_add_is_caught(tmp_path, monkeypatch):
+    # The stream has nothing that a compiler could fuse, so CPU and GPU are both given something.
+    change = ("core/samplers.h", "fused(x, scale, offset)", "x * scale + offset")
+    standin = builds.plant(*change, ["cpu/scalar.cpp"], tmp_path / "cpu")
+    monkeypatch.setenv("SAMEFEED_ISA", "scalar")
+    test = f"{FILL}::test_every_distribution[float32]"
+
+    apart = Sources().with_fault(tmp_path / "apart", f"csrc/{change[0]}", *change[1:])
+    assert loose_in(apart, "fill") == []
+    assert_passed(device_tests(apart, test, standin=standin))
+
+    fused = apart.with_fault(tmp_path / "fused", "cmake/Samefeed.cmake", "fmad=false", "fmad=true")
+    assert "mul.f32" in loose_in(fused, "fill")
+    assert_wrong_bytes(device_tests(fused, test, standin=standin))
+
+
+@pytest.mark.faults
+def test_fast_math_is_caught(tmp_path):
+    fast = Sources().with_fault(tmp_path, "cmake/Samefeed.cmake", "fmad=false", "use_fast_math")
+    assert "sqrt.approx.ftz.f32" in loose_in(fast, "fill")
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        pytest.param('"min.f16x2 %0, %0, %1;"', '""', id="no upper clamp"),
+        pytest.param(
+            'e4m3x2.f32 %0, %1, %2;" : "=h"(low)',
+            'e4m3x2.f32 %0, %2, %1;" : "=h"(low)',
+            id="swapped pair",
+        ),
+    ],
+)
+def test_a_fault_in_code_that_only_nvcc_compiles_is_caught(tmp_path, old, new):
+    faulty = Sources().with_fault(tmp_path, "csrc/cuda/vectors.cuh", old, new)
+    assert_wrong_bytes(device_tests(faulty, FILL))
+
+
+@pytest.mark.faults
+def test_a_misaligned_access_is_caught(tmp_path):
+    old, new = "read_at | written_at | bytes", "read_at | bytes"
+    done = device_tests(Sources().with_fault(tmp_path, "csrc/cuda/gather.cu", old, new), GATHER)
+    assert done.returncode == -signal.SIGABRT
+    assert "misaligned address" in done.stderr
