@@ -84,9 +84,13 @@ def too_long(fill):
 @each_architecture
 @pytest.mark.parametrize("name", KERNELS)
 def test_everything_stays_in_registers(name, architecture):
-    kernel = real(name, architecture)
-    assert memory_beyond_registers(kernel) == set()
-    assert kernel.resources["REG"] <= MOST_REGISTERS
+    assert memory_beyond_registers(real(name, architecture)) == set()
+
+
+@each_architecture
+@pytest.mark.parametrize("name", ["fill", "gather"])  # advance is a single thread
+def test_registers_leave_room_for_four_blocks(name, architecture):
+    assert real(name, architecture).resources["REG"] <= MOST_REGISTERS
 
 
 @each_architecture
