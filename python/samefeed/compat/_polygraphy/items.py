@@ -1,0 +1,111 @@
+"""The feed for one state of a loader, and the hand-over of its batches."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from samefeed._device import CPU
+from samefeed._dtypes import DTYPES
+from samefeed._errors import one_of, unknown_name
+from samefeed._feed import Feed
+from samefeed._field import Field
+from samefeed._sources import Random
+from samefeed._targets import Target, make_target
+from samefeed._targets.buffer import Buffer
+from samefeed._values import Constant
+from samefeed.compat._polygraphy.inputs import Input, Warn, settle_inputs
+from samefeed.compat._polygraphy.installed import device_viewer
+from samefeed.compat._polygraphy.ranges import values_between
+from samefeed.compat._polygraphy.snapshot import STRING, Metadata, Pair, Ranges
+
+_BACKENDS = ("numpy", "torch", "cupy")
+DEFAULT_RANGE = (0.0, 1.0)
+
+
+class Request(NamedTuple):
+    """All that an item depends on, but for its index."""
+
+    seed: int
+    model: Metadata
+    user: Metadata
+    ranges: Ranges
+    default_range: Pair
+    backend: str
+    device: Any
+
+
+class Items:
+    def __init__(self, request: Request, warn: Warn) -> None:
+        self.request = request
+        self._target = target = _target(request.backend, request.device)
+        inputs = list(settle_inputs(request.model, request.user, warn))
+        ranges, names = dict(request.ranges), [each.name for each in inputs]
+        for key in ranges:
+            if key != "" and key not in names:
+                warn(f"val_range is not used: {unknown_name('input', key, names)}")
+
+        fields = {}
+        self._converters: dict[str, Callable[[Any], Any]] = {}
+        for each in inputs:
+            pair = ranges.get(each.name) or ranges.get("") or (None, None)
+            try:
+                field = _field(each, _filled(pair, request.default_range), request.backend, target)
+            except ValueError as error:
+                raise ValueError(f"input {each.name!r}: {error}") from None
+            fields[each.name] = field
+            if convert := _converter(each, field, target):
+                self._converters[each.name] = convert
+        self._feed = Feed(Random(fields), seed=request.seed, device=target.device, to=target.name)
+        self._on_gpu = target.device != CPU
+        self._latest: object = None
+
+    def make(self, index: int) -> OrderedDict[str, Any]:
+        item = OrderedDict(self._feed[index])
+        if self._on_gpu:
+            # TensorRT runs on a stream of its own, and the calibrator keeps only addresses.
+            self._target.device.gpu.wait(self._target.stream())
+            self._latest = tuple(item.values())
+        for name, convert in self._converters.items():
+            item[name] = convert(item[name])
+        return item
+
+
+def _target(backend: str, device: Any) -> Target:
+    one_of("data_loader_backend_module", backend, _BACKENDS)
+    if device is None:
+        device = "cuda" if backend == "cupy" else "cpu"
+    if backend != "numpy":
+        return make_target(backend, device)
+    own = make_target("dlpack", device)
+    return make_target(backend, device) if own.device == CPU else own
+
+
+def _filled(pair: Pair, default: Pair) -> tuple[float, float]:
+    low, high = (
+        next(bound for bound in choices if bound is not None)
+        for choices in zip(pair, default, DEFAULT_RANGE, strict=True)
+    )
+    return low, high
+
+
+def _field(each: Input, bounds: tuple[float, float], backend: str, target: Target) -> Field:
+    name = each.dtype or ("float32" if backend == "torch" else "float64")
+    is_text = name == STRING and backend != "torch"  # as in Polygraphy, floats that are spelt out
+    dtype = DTYPES.get("float64" if is_text else name)
+    if dtype is None or not target.supports(dtype):
+        able = ", ".join(known for known, kind in DTYPES.items() if target.supports(kind))
+        raise ValueError(
+            f"the {backend!r} back end cannot make {name}; in input_metadata, give it one of {able}"
+        )
+    values = values_between(*bounds, dtype) if each.sizes is None else Constant(each.sizes)
+    return Field(each.shape, dtype.name, values, batched=False, host=each.host or is_text)
+
+
+def _converter(each: Input, field: Field, target: Target) -> Callable[[Any], Any] | None:
+    """From what the feed gives to what Polygraphy takes, if they differ."""
+    own_buffers = target.name == "dlpack"
+    if each.dtype == STRING:
+        return lambda floats: (floats.numpy() if own_buffers else floats).astype(str)
+    if not own_buffers:
+        return None
+    return Buffer.numpy if field.host else device_viewer(field.dtype)
