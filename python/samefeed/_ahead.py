@@ -1,26 +1,38 @@
 """Runs slow loading in the background, a little ahead of its use."""
 
+import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import TypeVar
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 _DEPTH = 2
+# The collector may end a loop in a thread that holds a lock which the load is waiting for.
+_MOST_WAIT_SECONDS = 10
 
 
 def map_ahead(load: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
     """Like `map`. An error arrives with its own item, and the thread ends with the iterator."""
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(1, "samefeed")
-    pending: deque[Future[_Out]] = deque()
+    threads: list[threading.Thread] = []
+    pool = ThreadPoolExecutor(1, "samefeed", lambda: threads.append(threading.current_thread()))
+    pending: deque[tuple[_In, Future[_Out]]] = deque()
+    items, process = iter(items), os.getpid()
     try:
-        for item in items:
-            pending.append(pool.submit(load, item))
-            if len(pending) > _DEPTH:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        while os.getpid() == process:
+            for item in islice(items, _DEPTH + 1 - len(pending)):
+                pending.append((item, pool.submit(load, item)))
+            if not pending:
+                return
+            yield pending.popleft()[1].result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        if os.getpid() == process:
+            pool.shutdown(wait=False, cancel_futures=True)
+            if threads and threads[0] is not threading.current_thread():
+                threads[0].join(_MOST_WAIT_SECONDS)
+    # A forked child has the loop, but not its thread.
+    yield from map_ahead(load, chain([item for item, _ in pending], items))

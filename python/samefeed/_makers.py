@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,30 +39,46 @@ class HostMaker(Maker):
         self, source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
     ) -> None:
         super().__init__(specs, target, CPU)
-        (self._part,) = source._parts(specs, order, CPU)
-        outputs = [(name, s.dtype.numpy, s.shape, s.batched) for name, s in specs.items()]
-        self._make_arrays = _core.ArrayMaker(self._part.plan, outputs).make
+        self.parts = source._parts(specs, order, CPU)
+        makers = [part.array_maker(specs) for part in self.parts]
+        self._make_arrays = makers[0] if len(makers) == 1 else partial(_joined, makers, specs)
         self.make = self._make_arrays if target.name == "numpy" else self._make_tensors
 
+    def make_all(self, slots: Iterable[Slot]) -> Iterator[Batch]:
+        if not any(part.slow for part in self.parts):
+            return super().make_all(slots)
+        return map(self._as_tensors, map_ahead(self._make_arrays, slots))
+
     def _make_tensors(self, slot: Slot) -> Batch:
-        batch, wrap = self._make_arrays(slot), self.target.from_host
+        return self._as_tensors(self._make_arrays(slot))
+
+    def _as_tensors(self, batch: Batch) -> Batch:
+        wrap = self.target.from_host
         for name, spec in self.specs.items():
             batch[name] = wrap(batch[name], spec.dtype)
         return batch
 
     def write(self, slot: Slot, out: Batch, views: Mapping[Name, View]) -> Batch:
-        batch, pointers = {}, []
+        batch, pointers = {}, {}
         for name, spec in self.specs.items():
             if name in out:
                 batch[name] = out[name]
-                pointers.append(views[name].pointer)
+                pointers[name] = views[name].pointer
             else:
                 array = np.empty(spec.batch_shape(slot[1]), spec.dtype.numpy)
                 batch[name] = self.target.from_host(array, spec.dtype)
-                pointers.append(array.ctypes.data)
+                pointers[name] = array.ctypes.data
         with writing([out[name] for name in self.specs if name in out], CPU, None):
-            self._part.plan.run(slot, pointers, 0)
+            for part in self.parts:
+                part.write(slot, [pointers[name] for name in part.names])
         return batch
+
+
+def _joined(makers: list[Callable[[Slot], Batch]], names: Iterable[Name], slot: Slot) -> Batch:
+    batch = dict.fromkeys(names)
+    for make in makers:
+        batch |= make(slot)
+    return batch
 
 
 class DeviceMaker(Maker):

@@ -1,6 +1,6 @@
 """`copy=False`: batches of consecutive rows as views into the source's own memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -22,13 +22,19 @@ def allow_views(copier: Maker, source: Source, order: _core.Order) -> Maker:
     # Only NumPy can mark a view read-only.
     if copier.target.name != "numpy" and not all(view.writable for view in views.values()):
         return copier
-    return _ViewMaker(copier, views, order)
+    return _ViewMaker(copier, views, order, source._check)
 
 
 class _ViewMaker(Maker):
-    def __init__(self, copier: Maker, views: Mapping[Name, View], order: _core.Order) -> None:
+    def __init__(
+        self,
+        copier: Maker,
+        views: Mapping[Name, View],
+        order: _core.Order,
+        check: Callable[[], None],
+    ) -> None:
         super().__init__(copier.specs, copier.target, copier.device)
-        self._copier, self._views, self._order = copier, views, order
+        self._copier, self._views, self._order, self._check = copier, views, order, check
         self._arrays = {n: _as_array(view) for n, view in views.items() if view.device == CPU}
         self._row_bytes = {n: prod(v.shape[1:]) * v.dtype.itemsize for n, v in views.items()}
 
@@ -36,6 +42,7 @@ class _ViewMaker(Maker):
         first, rows, target = self._order.consecutive_from(slot), slot[1], self.target
         if first is None:
             return self._copier.make(slot)
+        self._check()
         if self.device == CPU:
             return {
                 name: target.from_host(array[first : first + rows], self.specs[name].dtype)

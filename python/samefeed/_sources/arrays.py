@@ -86,7 +86,8 @@ class Arrays(Source):
         if device != CPU and any(self._columns[name].device == device for name in resident):
             weakref.finalize(parts[0], _let_go, device, resident).atexit = False
         if rest := {name: self._columns[name] for name in specs if name not in resident}:
-            parts.append(StagedPart(rest, specs, order, device))
+            plan = gather_plan([(view, view.dtype) for view in rest.values()], order, CPU)
+            parts.append(StagedPart(Part(list(rest), plan, rest), self._specs, specs, device))
         return [part for part in parts if part.names]
 
     def _views(self, specs: Mapping[Name, Spec], device: Device) -> dict[Name, View] | None:

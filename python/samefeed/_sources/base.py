@@ -1,14 +1,15 @@
 """What every source is to its user, and to a feed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from samefeed import _core
+from samefeed._blocks import Blocks
 from samefeed._device import Device
-from samefeed._dtypes import DType
+from samefeed._dtypes import Array, DType
 from samefeed._errors import whole_number
 from samefeed._sources.subset import Subset
 from samefeed._targets import View
@@ -48,13 +49,23 @@ class Work(NamedTuple):
 class Part:
     """Fields that one native call writes."""
 
-    slow = False  # whether `load` takes long enough to be run ahead, in the background
+    slow = False  # whether it takes long enough to be run ahead, in the background
 
     def __init__(self, names: list[Name], plan: _core.Plan, kept: object = None) -> None:
         self.names, self.plan, self._kept = names, plan, kept
 
     def load(self, slot: Slot) -> Work:
+        """For a device."""
         return Work(self.plan, slot)
+
+    def write(self, slot: Slot, pointers: list[int]) -> None:
+        """For the host."""
+        self.plan.run(slot, pointers, 0)
+
+    def array_maker(self, specs: Mapping[Name, Spec]) -> Callable[[Slot], dict[Name, Array]]:
+        """For the host: a function that writes into new arrays."""
+        outputs = [(n, specs[n].dtype.numpy, specs[n].shape, specs[n].batched) for n in self.names]
+        return _core.ArrayMaker(self.plan, outputs).make
 
 
 class Source(ABC):
@@ -71,6 +82,16 @@ class Source(ABC):
     def _views(self, specs: Mapping[Name, Spec], device: Device) -> dict[Name, View] | None:
         """The whole of these fields, if they already lie on `device` as batches would."""
         return None
+
+    def _check(self) -> None:  # noqa: B027
+        """Raises if the memory behind `_views` can no longer be read."""
+
+    def _blocks(self) -> Blocks:
+        """What `order="blocks"` means. In memory, rows have no chunks to follow."""
+        return Blocks(256, 256)
+
+    def _note_order(self, order: str | Blocks, names: list[Name]) -> None:  # noqa: B027
+        """A feed will read these fields in this order: the place to warn if that is slow."""
 
     def _stream_ends(self) -> tuple[int, int]:
         """How many rows and steps an endless source really has."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from math import prod
 
-from samefeed import _core
 from samefeed._device import CPU, Device
 from samefeed._sources.base import Name, Part, Slot, Spec, Work
 from samefeed._sources.columns import IN_ORDER, gather_plan
@@ -40,28 +39,26 @@ class StagedPart(Part):
     slow = True
 
     def __init__(
-        self,
-        views: Mapping[Name, View],
-        specs: Mapping[Name, Spec],
-        order: _core.Order,
-        device: Device,
+        self, host: Part, stored: Mapping[Name, Spec], specs: Mapping[Name, Spec], device: Device
     ) -> None:
-        plan = gather_plan([(view, view.dtype) for view in views.values()], order, CPU)
-        super().__init__(list(views), plan)
-        self._views, self._device = list(views.values()), device
-        self._dtypes = [specs[name].dtype for name in views]
+        """`host` writes its fields as they are `stored`."""
+        super().__init__(host.names, host.plan)
+        self._host, self._device = host, device
+        self._stored = [stored[name] for name in host.names]
+        self._dtypes = [specs[name].dtype for name in host.names]
 
     def load(self, slot: Slot) -> Work:
         gpu, rows = self._device.gpu, slot[1]
-        staged = [self._staging_for(view, rows) for view in self._views]
+        staged = [self._staging_for(spec, rows) for spec in self._stored]
         pinned = [gpu.allocate_pinned(view.nbytes) for view in staged]
-        self.plan.run(slot, [memory.pointer for memory in pinned], 0)
+        self._host.write(slot, [memory.pointer for memory in pinned])
         for view, memory in zip(staged, pinned, strict=True):
             gpu.copy(view.pointer, memory.pointer, view.nbytes)
         plan = gather_plan(zip(staged, self._dtypes, strict=True), IN_ORDER, self._device)
         return Work(plan, (0, rows, 0, 0), staged)
 
-    def _staging_for(self, view: View, rows: int) -> View:
-        shape = (rows, *view.shape[1:])
-        memory = self._device.gpu.allocate_staging(prod(shape) * view.dtype.itemsize)
-        return Buffer(memory, memory.pointer, shape, view.dtype, self._device)._view()
+    def _staging_for(self, spec: Spec, rows: int) -> View:
+        memory = self._device.gpu.allocate_staging(spec.batch_bytes(rows))
+        return Buffer(
+            memory, memory.pointer, spec.batch_shape(rows), spec.dtype, self._device
+        )._view()

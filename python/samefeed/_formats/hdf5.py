@@ -1,0 +1,99 @@
+"""HDF5, through h5py. Contiguous datasets are mapped."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from samefeed._dtypes import Array
+from samefeed._extras import require
+from samefeed._formats.table import Chunked, Decoder, Mapped, MappedFile, Request, Table
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SIGNATURE_PLACES = (0, *(512 << power for power in range(8)))  # after a user block, as in MATLAB's
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """h5py's errors for a damaged file are of many kinds, and name neither file nor dataset."""
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        raise OSError(f"{what} cannot be read: {error}") from error
+
+
+class Hdf5Table(Table):
+    @staticmethod
+    def recognizes(request: Request) -> bool:
+        return any(request.head.startswith(_SIGNATURE, at) for at in _SIGNATURE_PLACES)
+
+    def __init__(self, request: Request) -> None:
+        self._h5py, self._request = require("h5py"), request
+        self._maps: dict[str, MappedFile] = {}
+        with _reading(str(request.path)):
+            # Whole chunks are read and kept by our caller, so HDF5's own cache would only add.
+            self._file = self._h5py.File(request.path, "r", rdcc_nbytes=0)
+            names = request.names or []
+            found = self._datasets(names)
+            if not names or len(found) < len(set(names)):
+                links: list[str] = []
+                self._file.id.links.visit(lambda name: links.append(name.decode(errors="replace")))
+                found |= self._datasets(links)
+            self.shapes = {n: (*(d.shape or ()), *d.dtype.shape) for n, d in found.items()}
+
+    def _datasets(self, names: list[str]) -> dict[str, Any]:
+        found = ((name, self._file.get(name)) for name in names)
+        return {name: item for name, item in found if isinstance(item, self._h5py.Dataset)}
+
+    def column(self, name: str) -> Mapped | Chunked:
+        what, shape = f"{self._request.path}, dataset {name!r}", self.shapes[name]
+        with _reading(what):
+            dataset = self._file[name]
+            dtype = dataset.dtype.base
+        if dtype.hasobject:
+            raise ValueError(
+                f"{what} holds objects (strings or rows of varying length, or references); leave "
+                "it out with fields=, or save it with a fixed width"
+            )
+        with _reading(what):
+            offset = self._plain_offset(dataset)
+            if offset is None:
+                rows = (dataset.chunks or [self._request.chunk_rows(shape, dtype)])[0]
+                return Chunked(dtype, _Chunks(dataset, rows, what))
+            holder = dataset.file.filename  # another file, behind an external link
+        if holder not in self._maps:
+            self._maps[holder] = MappedFile(Path(holder))
+        return self._maps[holder].column(what, offset, shape, dtype)
+
+    def _plain_offset(self, dataset: Any) -> int | None:
+        """Where the dataset lies, if its bytes there are already NumPy's."""
+        stored = dataset.id
+        written = 0 < dataset.nbytes == stored.get_storage_size()
+        if not written or dataset.chunks or dataset.external:
+            return None
+        same_type = stored.get_type() == self._h5py.h5t.py_create(dataset.dtype, logical=True)
+        return stored.get_offset() if same_type else None
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Chunks(Decoder):
+    """HDF5 reads with pread, so a forked child can go on with the handle that it inherits."""
+
+    def __init__(self, dataset: Any, chunk_rows: int, what: str) -> None:
+        h5py = require("h5py")
+        self.chunk_rows, self._what = chunk_rows, what
+        # The low-level calls, since Dataset.read_direct costs more than a small chunk's decoding.
+        self._dataset, self._space = dataset.id, dataset.id.get_space()
+        self._row_shape, self._new_space = dataset.shape[1:], h5py.h5s.create_simple
+        self._type = h5py.h5t.py_create(dataset.dtype.newbyteorder("="))
+
+    def decode(self, first: int, outs: Mapping[str, Array]) -> None:
+        (out,) = outs.values()
+        if out.size == 0:
+            return
+        shape = (len(out), *self._row_shape)
+        with _reading(f"{self._what}, rows {first} to {first + len(out) - 1},"):
+            self._space.select_hyperslab((first, *(0 for _ in self._row_shape)), shape)
+            self._dataset.read(self._new_space(shape), self._space, out, self._type)

@@ -1,0 +1,34 @@
+"""Polygraphy's saved inputs, a file or a folder of them, with one row for each iteration."""
+
+from collections.abc import Mapping
+
+from samefeed._dtypes import Array
+from samefeed._formats.listing import files_in
+from samefeed._formats.polygraphy import locate_feeds, looks_like, read_feed
+from samefeed._formats.samples import SampleTable
+from samefeed._formats.table import Request
+
+
+class PolygraphyTable(SampleTable):
+    @staticmethod
+    def recognizes(request: Request) -> bool:
+        if request.path.is_dir():
+            return bool(files_in(request.path, ".json"))
+        return looks_like(request.head)
+
+    def __init__(self, request: Request) -> None:
+        paths = files_in(request.path, ".json") if request.path.is_dir() else [request.path]
+        self._feeds = [
+            (path, index, byte_range)
+            for path in paths
+            for index, byte_range in enumerate(locate_feeds(path))
+        ]
+        self.describe(len(self._feeds))
+
+    def sample(self, row: int) -> Mapping[str, Array]:
+        path, _, byte_range = self._feeds[row]
+        return read_feed(path, byte_range)
+
+    def place_of(self, row: int) -> str:
+        path, index, _ = self._feeds[row]
+        return f"{path}, iteration {index}"

@@ -1,0 +1,80 @@
+"""safetensors, mapped. Its own package hands out copies, and does not say where they came from."""
+
+import json
+from math import prod
+from typing import Any, TypeGuard
+
+import ml_dtypes
+import numpy as np
+
+from samefeed._formats.npy import MAX_RANK
+from samefeed._formats.table import Mapped, MappedFile, Request, Table
+
+MOST_HEADER_BYTES = 16 << 20
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
+
+
+class SafetensorsTable(Table):
+    @staticmethod
+    def recognizes(request: Request) -> bool:
+        """A header's length, then JSON. No JSON text has four zero bytes in a row."""
+        return request.head[4:9] == b"\0\0\0\0{"
+
+    def __init__(self, request: Request) -> None:
+        path = request.path
+        self._file = MappedFile(path)
+        length, size = int.from_bytes(request.head[:8], "little"), len(self._file.memory)
+        self._data_start = 8 + length
+        if self._data_start > size or length > MOST_HEADER_BYTES:
+            raise ValueError(
+                f"{path} claims a header of {length} bytes, but the file has {size} and the limit "
+                f"is {MOST_HEADER_BYTES}; it is cut short or damaged"
+            )
+        try:
+            self._entries = json.loads(self._file.memory[8 : self._data_start].decode())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} has a damaged header: {error}") from None
+        self._entries.pop("__metadata__", None)
+        for name, entry in self._entries.items():
+            if not _well_formed(entry):
+                raise ValueError(f"{path}, tensor {name!r} has a damaged header: {entry!r:.200}")
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+
+    def column(self, name: str) -> Mapped:
+        what, entry = f"{self._file.path}, tensor {name!r}", self._entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(
+                f"{what} has the unknown dtype {entry['dtype']!r:.40}; those that can be read are "
+                f"{', '.join(_DTYPES)}"
+            )
+        named = _DTYPES[entry["dtype"]]
+        dtype, shape = np.dtype(getattr(ml_dtypes, named, named)), self.shapes[name]
+        start, stop = entry["data_offsets"]
+        if stop - start != prod(shape) * dtype.itemsize:
+            raise ValueError(
+                f"{what} is {named}{list(shape)}, but is given {stop - start} bytes; its header is "
+                "damaged"
+            )
+        return self._file.column(what, self._data_start + start, shape, dtype)
+
+
+def _well_formed(entry: Any) -> bool:
+    if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
+        return False
+    shape, offsets = entry.get("shape"), entry.get("data_offsets")
+    return (
+        _are_sizes(shape) and len(shape) <= MAX_RANK and _are_sizes(offsets) and len(offsets) == 2
+    )
+
+
+def _are_sizes(value: Any) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**63 for n in value)

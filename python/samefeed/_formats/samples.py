@@ -1,0 +1,45 @@
+"""Tables whose rows are stored one by one, each a mapping of arrays."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+from samefeed._dtypes import Array
+from samefeed._formats.table import Chunked, Decoder, Table
+
+
+class SampleTable(Table, Decoder):
+    """The first sample sets the shapes and dtypes. The others are checked as they are read."""
+
+    chunk_rows = 1
+
+    @abstractmethod
+    def sample(self, row: int) -> Mapping[str, Array]: ...
+
+    @abstractmethod
+    def place_of(self, row: int) -> str:
+        """For a message."""
+
+    def describe(self, rows: int) -> None:
+        first = self.sample(0) if rows else {}
+        self.shapes = {name: (rows, *array.shape) for name, array in first.items()}
+        self._dtypes = {name: array.dtype for name, array in first.items()}
+
+    def column(self, name: str) -> Chunked:
+        return Chunked(self._dtypes[name], self)
+
+    def decode(self, first: int, outs: Mapping[str, Array]) -> None:
+        sample = self.sample(first)
+        for name, out in outs.items():
+            if name not in sample:
+                raise ValueError(
+                    f"{self.place_of(first)} lacks {name!r}, which the first sample has"
+                )
+            array = sample[name]
+            dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            if (array.shape, dtype) != (out.shape[1:], out.dtype):
+                raise ValueError(
+                    f"{self.place_of(first)}: {name!r} is {dtype}{list(array.shape)}, but in the "
+                    f"first sample it is {out.dtype}{list(out.shape[1:])}; the samples of a source "
+                    "must be alike, so pad or convert them"
+                )
+            out[0] = array

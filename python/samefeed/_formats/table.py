@@ -1,0 +1,104 @@
+"""What a format gives a source: named arrays, each mapped or decoded a chunk at a time."""
+
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samefeed._dtypes import Array
+from samefeed._values import Shape
+
+_HEAD_BYTES = 1 << 17  # enough to tell any format, and for the longest .npy header
+
+
+class Request(NamedTuple):
+    path: Path
+    head: bytes  # the file's first bytes; none for a folder
+    names: list[str] | None  # the entries that are wanted; None for all
+    chunk_bytes: int  # to aim for, where the file leaves the choice
+
+    def chunk_rows(self, shape: Shape, dtype: np.dtype[Any]) -> int:
+        return max(self.chunk_bytes // max(prod(shape[1:]) * dtype.itemsize, 1), 1)
+
+
+class MappedFile:
+    """Stays mapped for as long as any of its arrays lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def check(self) -> None:
+        """To touch a page that the file has lost would kill the process."""
+        if self.memory.size() < len(self.memory):
+            raise OSError(
+                f"{self.path} was cut from {len(self.memory)} to {self.memory.size()} bytes while "
+                "it was open; open it again once it is whole"
+            )
+
+    def column(
+        self, what: str, offset: int, shape: Shape, dtype: np.dtype[Any], fortran: bool = False
+    ) -> "Mapped":
+        end = offset + prod(shape) * dtype.itemsize
+        if end > len(self.memory):
+            raise ValueError(
+                f"{what} ends at byte {end}, but the file has {len(self.memory)}; it is cut short "
+                "or damaged"
+            )
+        # Unlike np.ndarray(buffer=...), this holds an export that keeps the map from being closed.
+        raw = np.frombuffer(self.memory, np.uint8, end - offset, offset)
+        try:
+            return Mapped(np.ndarray(shape, dtype, raw, order="F" if fortran else "C"), self)
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"{what} has the impossible shape {shape}: {error}") from None
+
+
+class Mapped(NamedTuple):
+    array: Array
+    file: MappedFile
+
+
+class Decoder(ABC):
+    """Reads the chunks of one entry, or of several that are stored together. One call at a time."""
+
+    chunk_rows: int
+    streamed = False  # whether the way to a chunk leads through those before it
+
+    @abstractmethod
+    def decode(self, first: int, outs: Mapping[str, Array]) -> None:
+        """Fills each entry's array, which is dense and in native byte order, from row `first`."""
+
+
+class Chunked(NamedTuple):
+    dtype: np.dtype[Any]
+    decoder: Decoder
+
+
+class Table(ABC):
+    shapes: dict[str, Shape]  # of at least the entries that were asked for and exist
+
+    @staticmethod
+    @abstractmethod
+    def recognizes(request: Request) -> bool: ...
+
+    @abstractmethod
+    def __init__(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def column(self, name: str) -> Mapped | Chunked:
+        """An entry with an axis of rows. One that is never asked for may be unreadable."""
+
+    def close(self) -> None:  # noqa: B027
+        """Closes whatever file the decoders read."""
+
+
+def head_of(path: Path) -> tuple[bytes, int]:
+    """A file's first bytes and its size."""
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES), os.fstat(file.fileno()).st_size

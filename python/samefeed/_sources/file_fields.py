@@ -1,0 +1,42 @@
+"""Which of a file's entries become a source's fields."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from samefeed._errors import unknown_name
+from samefeed._values import Shape
+
+
+def wanted_fields(fields: Any) -> dict[str, str] | None:
+    """From the feed's names to the file's. None for all of them."""
+    if fields is None:
+        return None
+    listed = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else fields
+    pairs = list(fields.items()) if isinstance(fields, Mapping) else [(n, n) for n in listed]
+    if not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise TypeError(
+            "fields must be a list of names, or a mapping from the feed's names to the file's, "
+            f"not {fields!r:.80}"
+        )
+    if not pairs:
+        raise ValueError("fields is empty; name at least one, or pass None for all")
+    return dict(pairs)
+
+
+def common_length(path: Path, entries: Iterable[str], shapes: Mapping[str, Shape]) -> int:
+    chosen = {}
+    for entry in entries:
+        if entry not in shapes:
+            raise ValueError(f"{path}: {unknown_name('entry', entry, shapes)}")
+        chosen[entry] = shapes[entry]
+    if not chosen:
+        raise ValueError(f"{path} holds no arrays")
+    lengths = {shape[:1] for shape in chosen.values()}
+    if len(lengths) > 1 or () in lengths:
+        listed = "".join(f"\n  {entry!r}: {shape}" for entry, shape in chosen.items())
+        raise ValueError(
+            f"a source's fields need a first axis of one length, so choose among those of {path} "
+            f"with fields=[...]:{listed}"
+        )
+    return lengths.pop()[0]
