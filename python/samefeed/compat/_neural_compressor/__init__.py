@@ -1,0 +1,1 @@
+"""The parts of `samefeed.compat.neural_compressor`."""

@@ -1,0 +1,112 @@
+"""Neural Compressor's samplers, which choose indices, and its fetchers, which read them."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, repeat
+from typing import Any
+
+from samefeed._errors import whole_number
+from samefeed._ranks import resolve_shard
+
+Collate = Callable[[Any], Any]
+
+
+def share(distributed: bool) -> slice:
+    """This process's samples: every `world`-th one from its rank on, with no padding."""
+    if not distributed:
+        return slice(0, None, 1)
+    rank, world = _horovod_shard() or resolve_shard("auto")
+    if world < 2:
+        raise OSError(
+            "distributed=True needs at least two processes, and found one; call hvd.init() under "
+            "horovodrun, set RANK and WORLD_SIZE as torchrun does, or pass distributed=False"
+        )
+    return slice(rank, None, world)
+
+
+def _horovod_shard() -> tuple[int, int] | None:
+    for name in ("horovod.tensorflow", "horovod.torch"):
+        if (horovod := sys.modules.get(name)) and horovod.is_initialized():
+            return horovod.rank(), horovod.size()
+    return None
+
+
+def batch_count(samples: int, batch_size: int, drop_last: bool) -> int:
+    return samples // batch_size if drop_last else -(-samples // batch_size)
+
+
+class IterableSampler:
+    """Yields `None` without end, since an iterable dataset has no indices."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.whole_dataset = dataset
+
+    def __iter__(self) -> Iterator[None]:
+        return repeat(None)
+
+    def __len__(self) -> int:
+        return len(self.whole_dataset)
+
+
+class SequentialSampler:
+    """Yields this process's indices in order."""
+
+    def __init__(self, dataset: Any, distributed: bool) -> None:
+        self.whole_dataset, self.distributed = dataset, distributed
+
+    def _indices(self) -> range:
+        return range(len(self.whole_dataset))[share(self.distributed)]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._indices())
+
+    def __len__(self) -> int:
+        return len(self._indices())
+
+
+class BatchSampler:
+    """Yields a sampler's indices in lists of `batch_size`."""
+
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool = True) -> None:
+        if not isinstance(drop_last, bool):
+            raise ValueError(f"drop_last must be True or False, not {drop_last!r}")
+        self.sampler, self.drop_last = sampler, drop_last
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        indices = iter(self.sampler)
+        while batch := list(islice(indices, self.batch_size)):
+            if len(batch) == self.batch_size or not self.drop_last:
+                yield batch
+
+    def __len__(self) -> int:
+        return batch_count(len(self.sampler), self.batch_size, self.drop_last)
+
+
+class IndexFetcher:
+    """A call collates `dataset[i]` for each index. The sampler drops and distributes."""
+
+    def __init__(
+        self, dataset: Any, collate_fn: Collate, drop_last: bool, distributed: bool
+    ) -> None:
+        self.dataset, self.collate_fn, self.drop_last = dataset, collate_fn, drop_last
+
+    def __call__(self, batched_indices: Iterable[Any]) -> Any:
+        return self.collate_fn([self.dataset[index] for index in batched_indices])
+
+
+class IterableFetcher:
+    """A call collates one sample for each index, or raises `StopIteration` at the end."""
+
+    def __init__(
+        self, dataset: Any, collate_fn: Collate, drop_last: bool, distributed: bool
+    ) -> None:
+        self.dataset, self.collate_fn, self.drop_last = dataset, collate_fn, drop_last
+        mine = share(distributed)
+        self._samples = islice(dataset, mine.start, None, mine.step)
+
+    def __call__(self, batched_indices: Sequence[Any]) -> Any:
+        samples = list(islice(self._samples, len(batched_indices)))
+        if not samples or (self.drop_last and len(samples) < len(batched_indices)):
+            raise StopIteration
+        return self.collate_fn(samples)
