@@ -1,0 +1,154 @@
+"""`to_tf_dataset`: any loader as a `tf.data.Dataset`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from samefeed._dtypes import DTYPES, Array
+from samefeed._extras import is_instance, require
+from samefeed._feed import Feed
+from samefeed._peek import peek
+from samefeed._public import public
+from samefeed._targets.buffer import Buffer
+
+_SCALARS = (str, bytes, int, float, complex, np.generic)
+
+
+@public
+def to_tf_dataset(loader: Iterable[Any], signature: Any = None) -> Any:
+    """A dataset whose every pass is a new pass over a torch DataLoader, `Feed` or other iterable.
+
+    The first batch gives the structure, the dtypes and every size but the first. Where other sizes
+    vary, give a `signature`: a `tf.TensorSpec` for each tensor, nested as the batches are.
+    """
+    if isinstance(loader, Iterator) or not isinstance(loader, Iterable):
+        raise TypeError(
+            f"each epoch loops over the loader afresh, which a {type(loader).__name__} does not "
+            "allow; pass a DataLoader, a Feed, a list, or any object whose __iter__ starts again"
+        )
+    tf = require("tensorflow")
+    had_batches = signature is None  # or else the peek fails
+    if signature is not None:
+        signature = _checked_signature(tf, signature)
+    elif first := peek(loader):
+        signature = _signature_of(tf, first[0], "batch")
+    else:
+        raise ValueError("the loader has no batch to take shapes and dtypes from; give a signature")
+
+    def batches() -> Iterator[Any]:
+        nonlocal had_batches
+        empty = True
+        for batch in loader:
+            empty, had_batches = False, True
+            yield _fitted(tf, batch, signature, "batch")
+        if empty and had_batches:  # Keras would carry on, and train on nothing
+            raise RuntimeError("the loader is empty on a later pass; its __iter__ must start again")
+
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    length = _length(tf, loader)
+    if length is None:
+        return dataset
+    return dataset.apply(tf.data.experimental.assert_cardinality(length))
+
+
+def _length(tf: Any, loader: Any) -> Any:
+    """The batches of every pass, if that is certain: a wrong count is an error in TensorFlow."""
+    data = loader.dataset if is_instance(loader, "torch.utils.data", "DataLoader") else loader
+    if isinstance(data, Feed):
+        if data._schedule.length is None:
+            return tf.data.INFINITE_CARDINALITY
+        if data._progress.start.row:  # resumed, so its first pass is shorter
+            return None
+    streams = data is not loader and is_instance(data, "torch.utils.data", "IterableDataset")
+    # Each worker has a short batch of its own, and may even repeat the others' data.
+    if streams and loader.num_workers > 1 and (loader.batch_size or not isinstance(data, Feed)):
+        return None
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _tuple_like(model: Any, parts: Iterable[Any]) -> Any:
+    """tf.data takes a list for one tensor, so lists become tuples. Named tuples stay."""
+    return getattr(type(model), "_make", tuple)(parts)
+
+
+def _checked_signature(tf: Any, signature: Any) -> Any:
+    if isinstance(signature, Mapping):
+        return {key: _checked_signature(tf, part) for key, part in signature.items()}
+    if isinstance(signature, tuple | list):
+        return _tuple_like(signature, (_checked_signature(tf, part) for part in signature))
+    if not isinstance(signature, tf.TensorSpec):
+        raise TypeError(
+            f"signature must be made of tf.TensorSpec, tuples and dicts, not {signature!r:.80}"
+        )
+    return signature
+
+
+def _is_column(value: Any) -> bool:
+    """Collating leaves strings, and some loaders numbers, in a sequence with one for each row."""
+    plain = type(value) in (tuple, list) and len(set(map(type, value))) == 1
+    return plain and isinstance(value[0], _SCALARS)
+
+
+def _signature_of(tf: Any, value: Any, path: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _signature_of(tf, part, f"{path}[{key!r}]") for key, part in value.items()}
+    if isinstance(value, tuple | list) and not _is_column(value):
+        parts = (_signature_of(tf, part, f"{path}[{at}]") for at, part in enumerate(value))
+        return _tuple_like(value, parts)
+    array = _host_copy(value, path)
+    return tf.TensorSpec((None, *array.shape[1:]) if array.ndim else (), tf.as_dtype(array.dtype))
+
+
+def _fitted(tf: Any, value: Any, spec: Any, path: str) -> Any:
+    """`value` as NumPy arrays, nested as `spec` is."""
+    if isinstance(spec, dict):
+        if not isinstance(value, Mapping) or set(value) != set(spec):
+            raise ValueError(f"{path} must be a dict of {list(spec)}, not {value!r:.120}")
+        return {key: _fitted(tf, value[key], spec[key], f"{path}[{key!r}]") for key in spec}
+    if isinstance(spec, tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(spec):
+            raise ValueError(f"{path} must be a tuple or list of {len(spec)}, not {value!r:.120}")
+        parts = (_fitted(tf, value[at], part, f"{path}[{at}]") for at, part in enumerate(spec))
+        return _tuple_like(spec, parts)
+    array = _host_copy(value, path)
+    if (dtype := tf.as_dtype(array.dtype)) != spec.dtype:  # TensorFlow would round in silence
+        raise TypeError(
+            f"{path} is {dtype.name}, but the signature has {spec.dtype.name}; make them agree, "
+            "and convert afterwards with tf.cast"
+        )
+    if not spec.shape.is_compatible_with(array.shape):
+        raise ValueError(
+            f"{path} has shape {array.shape}, but the signature has {spec.shape}; give "
+            "to_tf_dataset a signature with None for each size that varies"
+        )
+    return array
+
+
+def _host_copy(value: Any, path: str) -> Array:
+    """Always a copy: TensorFlow keeps the memory, which a loader may fill again."""
+    if is_instance(value, "torch", "Tensor"):
+        value = _from_torch(value)
+    elif is_instance(value, "cupy", "ndarray"):
+        value = value.get()
+    elif isinstance(value, Buffer) or is_instance(value, "onnxruntime", "OrtValue"):
+        value = value.numpy()
+    array = np.asarray(value)
+    if array.dtype.kind in "SUO":
+        array = np.array(value, object)  # fixed-width strings lose their trailing zeros
+        if all(isinstance(each, str | bytes) for each in array.flat):
+            return array
+        raise TypeError(f"{path} is {value!r:.80}; TensorFlow takes tensors, numbers and strings")
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _from_torch(tensor: Any) -> Any:
+    dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
+    if dtype is None or dtype.numpy.isbuiltin == 1:
+        return tensor.numpy(force=True)
+    # torch gives NumPy no bfloat16 or 8-bit floats, so their bits go as integers.
+    bits = getattr(require("torch"), f"int{8 * dtype.itemsize}")
+    return tensor.detach().view(bits).numpy(force=True).view(dtype.numpy)
