@@ -69,27 +69,30 @@ struct Tiling {
   }
 };
 
-// A thread's units of one row: `first`, `first` + `stride`, ..., as far as they are below `end`.
+// A thread's units of one row: `first`, `first` + `stride`, ..., below `first` + `left`.
 struct Turn {
   const char* from;
   char* to;
-  uint64_t first, end;
-  unsigned stride;
+  uint64_t first;
+  unsigned stride, left;
 };
 
 template <class Work>
 SF_DEVICE void for_turns(const Batch<Column>& batch, const Tiling& tiling, const Share& share,
-                         char* out, Work&& work) {
-  const Column& column = batch.fields[share.field];
-  const unsigned team = 1u << tiling.team_log2;
+                         Work&& work) {
   SF_NO_UNROLL
   for (uint64_t tile = share.block; tile < tiling.tiles; tile += share.blocks) {
+    const unsigned field = opaque(share.field), team_log2 = opaque(tiling.team_log2);
+    const unsigned team = 1u << team_log2;
+    const Column& column = batch.fields[field];
     const uint64_t band = tiling.tiles_in_row == 1 ? tile : tile / tiling.tiles_in_row;
-    const uint64_t i = (band * kThreads + threadIdx.x) >> tiling.team_log2;
+    const uint64_t i = (band * kThreads + threadIdx.x) >> team_log2;
     const uint64_t first =
         (tile - band * tiling.tiles_in_row) * (kThreads * kInFlight) + (threadIdx.x & (team - 1));
     if (i >= tiling.rows || first >= tiling.units) continue;
-    work(Turn{column.row(batch.row(i)), out + i * tiling.out_row_bytes, first, tiling.units, team});
+    const unsigned left = unsigned(smaller<uint64_t>(tiling.units - first, kInFlight * team));
+    char* const to = batch.outputs[field] + i * tiling.out_row_bytes;
+    work(column, Turn{column.row(batch.row(i)), to, first, team, left});
   }
 }
 
@@ -97,15 +100,14 @@ template <class In, class Out, class Change>
 SF_DEVICE void move_units(const Turn& turn, Change&& change) {
   const In* from = reinterpret_cast<const In*>(turn.from) + turn.first;
   Out* to = reinterpret_cast<Out*>(turn.to) + turn.first;
-  const uint64_t left = turn.end - turn.first;
   In units[kInFlight] = {};
   SF_UNROLL
   for (unsigned u = 0; u < kInFlight; ++u) {
-    if (u * turn.stride < left) units[u] = from[u * turn.stride];
+    if (u * turn.stride < turn.left) units[u] = from[u * turn.stride];
   }
   SF_UNROLL
   for (unsigned u = 0; u < kInFlight; ++u) {
-    if (u * turn.stride < left) to[u * turn.stride] = change(units[u]);
+    if (u * turn.stride < turn.left) to[u * turn.stride] = change(units[u]);
   }
 }
 
@@ -161,13 +163,15 @@ SF_DEVICE void convert_units(const Turn& turn, From, To) {
 // Strided rows, and the rarer conversions.
 SF_DEVICE void move_elements(const Column& column, const Turn& turn) {
   const unsigned bytes = column.item_bytes, out_bytes = column.out_item_bytes();
-  const uint64_t end = smaller(turn.end, turn.first + kInFlight * turn.stride);
   SF_NO_UNROLL
-  for (uint64_t e = turn.first; e < end; e += turn.stride) {
+  for (unsigned done = 0; done < turn.left; done += turn.stride) {
+    const uint64_t e = turn.first + done;
     const char* from = turn.from + column.element_offset(e);
     char* to = turn.to + e * out_bytes;
     if (column.converts()) {
-      store_element(to, convert_element(load_element(from, bytes), column.from, column.to),
+      store_element(to,
+                    convert_element(load_element(from, bytes), DType(opaque(unsigned(column.from))),
+                                    DType(opaque(unsigned(column.to)))),
                     out_bytes);
       continue;
     }
@@ -184,28 +188,20 @@ SF_DEVICE void move_elements(const Column& column, const Turn& turn) {
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     samefeed_gather(const __grid_constant__ GatherArguments arguments) {
   const Share share = arguments.batch.share();
-  const Column& column = arguments.batch.fields[share.field];
-  char* const out = arguments.batch.outputs[share.field];
-  const Tiling tiling(column, arguments.batch.extent(), out);
+  const Tiling tiling(arguments.batch.fields[share.field], arguments.batch.extent(),
+                      arguments.batch.outputs[share.field]);
 
-  // Each kind of move has its own loop, so that no registers are held for the others.
-  const auto each_turn = [&](auto work)
-                             SF_LAMBDA { for_turns(arguments.batch, tiling, share, out, work); };
-  if (tiling.move == Move::kConvertPacked) {
-    visit_packed(column, [&](auto source, auto target) SF_LAMBDA {
-      each_turn([&](const Turn& turn) SF_LAMBDA { convert_units(turn, source, target); });
-    });
-  } else if (tiling.move == Move::kByElement) {
-    each_turn([&](const Turn& turn)
-                  SF_LAMBDA { move_elements(arguments.batch.fields[opaque(share.field)], turn); });
-  } else if (tiling.unit_bytes == kBlockBytes) {
-    each_turn([](const Turn& turn) SF_LAMBDA { copy_units<Block>(turn); });
-  } else {
-    visit_width(tiling.unit_bytes, [&](auto format) SF_LAMBDA {
-      each_turn([](const Turn& turn)
-                    SF_LAMBDA { copy_units<typename decltype(format)::Bits>(turn); });
-    });
-  }
+  for_turns(arguments.batch, tiling, share, [&](const Column& column, const Turn& turn) SF_LAMBDA {
+    const Move move = Move(opaque(unsigned(tiling.move)));
+    if (move == Move::kByElement) return move_elements(column, turn);
+    if (move == Move::kConvertPacked) {
+      return visit_packed(column,
+                          [&](auto from, auto to) SF_LAMBDA { convert_units(turn, from, to); });
+    }
+    if (tiling.unit_bytes == kBlockBytes) return copy_units<Block>(turn);
+    visit_width(tiling.unit_bytes,
+                [&](auto format) SF_LAMBDA { copy_units<typename decltype(format)::Bits>(turn); });
+  });
 }
 
 void launch_gather(const Column* columns, size_t count, const Position& position,
