@@ -98,7 +98,7 @@ def test_no_warning_where_nothing_is_decoded_twice(path, tmp_path, decoded):
 
 @pytest.mark.parametrize("form", ["chunked", "compressed npz"])
 def test_allocations_stay_near_memory(tmp_path, form):
-    data, memory = {"x": np.zeros((5000, 4096), np.uint8)}, 2 << 20
+    data, memory = {"x": np.zeros((2560, 4096), np.uint8)}, 1 << 20
     path = WRITERS[form](tmp_path / "data", data)
     sf.open(path).close()  # for its imports
     tracemalloc.start()
@@ -107,7 +107,7 @@ def test_allocations_stay_near_memory(tmp_path, form):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert rows == 5000 and peak < memory + 12 * 32 * 4096
+    assert rows == 2560 and peak < memory + 12 * 32 * 4096
 
 
 class Numbers(Decoder):

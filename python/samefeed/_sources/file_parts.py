@@ -90,4 +90,4 @@ def _array_at(pointer: int, spec: Spec, rows: int) -> Array:
     if spec.batch_bytes(rows) == 0:  # and so, perhaps, no address
         return _empty(spec, rows)
     memory = (ctypes.c_char * spec.batch_bytes(rows)).from_address(pointer)
-    return np.ndarray(spec.batch_shape(rows), spec.dtype.numpy, memory)
+    return np.ndarray(spec.batch_shape(rows), spec.dtype.numpy, memoryview(memory))
