@@ -1,0 +1,74 @@
+"""A feed's batches as named NumPy arrays, whatever its target, device and structure."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from samefeed._dtypes import Array
+from samefeed._errors import whole_number
+from samefeed._feed import Feed
+from samefeed._sources.stored import _host_copy
+from samefeed._targets import view_of
+
+Batch = dict[str, Array]
+
+
+class Batches:
+    """The first steps of the feed's current epoch. They are indexed, so the feed never moves on."""
+
+    def __init__(
+        self, feed: Feed, steps: int | None, advance: Callable[[], None] = lambda: None
+    ) -> None:
+        if not isinstance(feed, Feed):
+            raise TypeError(f"export takes a Feed, not a {type(feed).__name__}")
+        self._feed, self._epoch, self._advance = feed, feed.epoch, advance
+        self._steps = _step_count(feed._schedule.length, steps)
+        self.batched = all(spec.batched for spec in feed._maker.specs.values())
+
+    def __iter__(self) -> Iterator[Batch]:
+        for step in range(self._steps):
+            tensors = self._tensors(step)
+            batch = {str(name): _on_host(name, tensor) for name, tensor in tensors.items()}
+            if len(batch) != len(tensors):
+                raise ValueError(f"two of the names {list(tensors)} read the same; rename one")
+            yield batch
+            self._advance()
+
+    def _tensors(self, step: int) -> Mapping[Any, Any]:
+        feed = self._feed
+        if feed._transform is None and not _renames(feed._structure):
+            return feed._maker.make(feed._slot(step, self._epoch))  # a tuple would lose the names
+        batch = feed.batch(step, self._epoch)
+        if isinstance(batch, Mapping):
+            return batch
+        return dict(enumerate(batch)) if isinstance(batch, tuple | list) else {0: batch}
+
+
+def _step_count(length: int | None, steps: int | None) -> int:
+    if steps is None:
+        if length is None:
+            raise ValueError("the feed is endless; say how many `steps` to export")
+        if length == 0:
+            raise ValueError("the feed has no batches to export")
+        return length
+    steps = whole_number("steps", steps, 1)
+    if length is not None and steps > length:
+        raise ValueError(f"steps is {steps}, but an epoch of this feed has only {length}")
+    return steps
+
+
+def _renames(structure: Any) -> bool:
+    return isinstance(structure, Mapping) and all(
+        isinstance(part, str | int) for part in structure.values()
+    )
+
+
+def _on_host(name: object, tensor: Any) -> Array:
+    """Dense, and in native byte order."""
+    view = view_of(tensor, f"field {name!r}")
+    if view.dtype.numpy.hasobject:
+        raise TypeError(f"field {name!r} holds Python objects; convert it to a numeric dtype")
+    # As the only row of a table, so that a scalar is copied like any other tensor.
+    table = replace(view, shape=(1, *view.shape), strides=(0, *view.strides))
+    array: Array = _host_copy(table)[0, ...]
+    return array
