@@ -1,0 +1,129 @@
+"""Turns a model, a source of real data and the caller's choices into a source of its inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from samefeed._dtypes import DType
+from samefeed._fitting.layout import Layout, check_named_dims, find_layout
+from samefeed._fitting.matching import Match, match_fields
+from samefeed._fitting.samples import Samples
+from samefeed._models import Description, ModelLike, describe
+from samefeed._models.batch import find_batch
+from samefeed._models.loading import load
+from samefeed._models.request import check_request
+from samefeed._models.signature import Input, Unnamed
+from samefeed._models.sizes import with_rank
+from samefeed._sources import Random, Source
+from samefeed._sources.base import Spec
+from samefeed._sources.computed import Computed
+from samefeed._values import Values
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The field that feeds one input, and what was done to it, in a few words."""
+
+    field: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Data as a model takes it.
+
+    Attributes:
+        source: Every input of the model, a sample a row. It goes round the data without end, so
+            `source[:samples]` is one pass. Feed it with `description.batch_size`.
+        samples: How many the data holds.
+        description: The inputs' shapes and dtypes, and the values of those not in `fitted`.
+        fitted: The inputs that come from the data.
+        lacking: The inputs that are generated because nothing was given for them.
+        ignored: The data's other fields.
+    """
+
+    source: Source
+    samples: int
+    description: Description
+    fitted: dict[str, Fitted]
+    lacking: list[str]
+    ignored: list[str]
+
+
+def fit_data(
+    model: ModelLike,
+    data: Source,
+    batch_size: int | None = None,
+    fields: Mapping[str, str] | None = None,
+    dims: Mapping[str, int] | None = None,
+    values: Mapping[str, Values] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Fit:
+    """`fields` maps inputs to the data's fields. The other choices are those of `inspect`."""
+    declared = load(model).inputs
+    request = check_request(declared, batch_size, dims, values, shapes)
+    specs = {str(name): spec for name, spec in data._specs.items()}
+    names = [source.name for source in declared]
+    matches = match_fields(names, list(specs), fields or {}, request.values)
+
+    inputs = [
+        _ranked_as(source, specs[matches[source.name].field])
+        if source.dims is None and source.name in matches and source.name not in request.shapes
+        else with_rank(source, request)
+        for source in declared
+    ]
+    batch = find_batch(inputs, request)
+    layouts, fitted = [], {}
+    for source in inputs:
+        if (match := matches.get(source.name)) is not None:
+            spec = specs[match.field]
+            layouts.append(find_layout(source, match.field, len(data), spec.shape, batch, request))
+            fitted[source.name] = _fitted(layouts[-1], match, spec.dtype)
+    samples = Samples(data, layouts, batch.size)
+
+    # The data sizes the dynamic dimensions, of the generated inputs too.
+    whole = request.shapes | {layout.input.name: layout.shape(batch.size) for layout in layouts}
+    explicit = batch_size is not None
+    description = describe(
+        model, batch_size or 1, dims, values, whole, explicit_batch_size=explicit
+    )
+    for layout in layouts:
+        check_named_dims(layout, batch.size, description.dims)
+
+    generated = {name: field for name, field in description.fields.items() if name not in fitted}
+    computed = {layout.input.name: _spec(layout, batch.size) for layout in layouts}
+    used = {each.field for each in fitted.values()}
+    return Fit(
+        Computed(computed, samples, Random(generated)),
+        samples.count,
+        description,
+        fitted,
+        lacking=[name for name in generated if name not in request.values],
+        ignored=[name for name in specs if name not in used],
+    )
+
+
+def _ranked_as(source: Input, spec: Spec) -> Input:
+    """Where the model declares no shape at all, a row is taken for one sample."""
+    rank = 1 + len(spec.shape)
+    return replace(source, dims=tuple(Unnamed(source.name, axis) for axis in range(rank)))
+
+
+def _fitted(layout: Layout, match: Match, dtype: DType) -> Fitted:
+    done = [match.reason]
+    if dtype.code is None:
+        raise TypeError(
+            f"field {match.field!r} is {dtype.name}, which cannot be converted to the "
+            f"{layout.input.dtype.name} of input {layout.input.name!r}"
+        )
+    if dtype != layout.input.dtype:
+        done.append(f"converted from {dtype.name}")
+    if layout.joined:
+        done.append(f"saved in batches of {layout.samples_in_row}, joined along axis {layout.axis}")
+    elif layout.axis is None:
+        done.append("a whole row a step")
+    return Fitted(match.field, "; ".join(done))
+
+
+def _spec(layout: Layout, batch_size: int) -> Spec:
+    shape, batched = layout.shape(batch_size), layout.axis == 0
+    return Spec(shape[1:] if batched else shape, layout.input.dtype, batched)

@@ -1,0 +1,73 @@
+"""Reads any run of samples out of a source's rows, as the tensors that a model takes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from samefeed._dtypes import Array
+from samefeed._fitting.conversion import converted
+from samefeed._fitting.layout import Layout
+from samefeed._makers import maker_for
+from samefeed._schedule import Schedule
+from samefeed._sources import Source
+from samefeed._targets import make_target
+
+
+class Samples:
+    """Numbered through the rows in order. Past the last one, the numbers start over."""
+
+    def __init__(self, data: Source, layouts: Sequence[Layout], batch_size: int) -> None:
+        self._layouts, self._in_row = layouts, _samples_in_row(layouts, batch_size)
+        self.count = len(data) * self._in_row
+        if self.count == 0:
+            raise ValueError("the data has no samples")
+        self._names = {str(name): name for name in data._specs}
+        used = (self._names[layout.field] for layout in layouts)
+        self._specs = {name: data._specs[name] for name in used}
+        in_order = Schedule(data, 1, "sequential", "short", 0, None, (0, 1)).native
+        self._maker = maker_for(data, self._specs, in_order, make_target("numpy", "cpu"))
+
+    def __call__(self, numbers: Array) -> dict[str, Array]:
+        numbers = (numbers % np.uint64(self.count)).astype(np.int64)
+        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+        pieces = [self._read(int(run[0]) if run.size else 0, len(run)) for run in runs]
+        tensors = {}
+        for layout, arrays in zip(self._layouts, zip(*pieces, strict=True), strict=True):
+            whole = layout.axis is None or len(arrays) == 1
+            array = arrays[0] if whole else np.concatenate(arrays, layout.axis)
+            dtype = self._specs[self._names[layout.field]].dtype
+            what = f"field {layout.field!r}, for input {layout.input.name!r},"
+            tensors[layout.input.name] = converted(array, dtype, layout.input.dtype, what)
+        return tensors
+
+    def _read(self, first: int, count: int) -> list[Array]:
+        row, skipped = divmod(first, self._in_row)
+        rows = max(-(-(skipped + count) // self._in_row), 1)
+        fields = self._maker.make((row, rows, 0, 0))
+        return [
+            _cut(fields[self._names[layout.field]], layout, skipped, count)
+            for layout in self._layouts
+        ]
+
+
+def _cut(rows: Array, layout: Layout, skipped: int, count: int) -> Array:
+    if layout.axis is None:
+        return rows[0, ...]  # the tensor that was saved with the batch's first sample
+    if layout.joined:
+        rows = np.moveaxis(rows, layout.axis + 1, 1)
+        rows = rows.reshape(rows.shape[0] * rows.shape[1], *rows.shape[2:])
+    return np.moveaxis(rows[skipped : skipped + count], 0, layout.axis)
+
+
+def _samples_in_row(layouts: Sequence[Layout], batch_size: int) -> int:
+    sampled = [layout for layout in layouts if layout.axis is not None]
+    if not sampled:
+        return batch_size  # a row is then a step
+    first = sampled[0]
+    for layout in sampled:
+        if layout.samples_in_row != first.samples_in_row:
+            raise layout.misfit(
+                f": a row has {layout.samples_in_row} of its samples, but {first.samples_in_row} "
+                f"of {first.field!r}. If that axis is no batch axis, size it with --dim or --shape"
+            )
+    return first.samples_in_row
