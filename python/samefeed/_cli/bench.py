@@ -10,15 +10,17 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+from samefeed._cli.data_flags import add_data_flags, data_words, fitted_data
 from samefeed._cli.demo import demo_model
 from samefeed._cli.input_flags import add_input_flags, at_least, describe_inputs, input_words
 from samefeed._cli.providers import PROVIDERS, open_session, with_outputs_on
 from samefeed._cli.ranks import Job, Shard, joined_job, parse_shard
-from samefeed._cli.report import Json, figures, input_facts, show_report
+from samefeed._cli.report import Json, data_facts, figures, input_facts, show_report
 from samefeed._cli.terminal import complain, progress, shell_command
 from samefeed._cli.timing import StepError, Timings, time_steps
 from samefeed._device import Device, parse_device
 from samefeed._feed import Feed
+from samefeed._fitting import Fit
 from samefeed._sources import Random
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
     add_input_flags(parser)
+    add_data_flags(parser)
 
     steps = parser.add_argument_group("steps", "A batch depends on the seed and the step alone.")
     for flag, minimum, default, meaning in (
@@ -85,9 +88,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with joined_job(args.shard) as job:
+    model = demo_model() if args.model is None else args.model
+    with joined_job(args.shard) as job, fitted_data(model, args) as fit:
         try:
-            report = _measure(args, job)
+            report = _measure(args, job, model, fit)
         except StepError as error:
             replay = _replay(args, error.step, job.shard)
             complain("error", f"{_whose(job.shard)}{error}", f"Replay it with: {replay}")
@@ -117,14 +121,13 @@ def _whose(shard: Shard) -> str:
     return f"rank {shard.rank}: " if shard.world > 1 else ""
 
 
-def _measure(args: argparse.Namespace, job: Job) -> Json:
+def _measure(args: argparse.Namespace, job: Job, model: str | bytes, fit: Fit | None) -> Json:
     device, provider = _placement(args, job)
-    model = demo_model() if args.model is None else args.model
-    description = describe_inputs(model, args)
+    description = describe_inputs(model, args) if fit is None else fit.description
     size = description.batch_size
 
     def feed_on(where: str) -> Feed:
-        source = Random(description.fields)
+        source = Random(description.fields) if fit is None else fit.source
         return Feed(source, size, seed=args.seed, shard=job.shard, device=where, to="ort")
 
     # The feed comes first: it refuses bad input at once, and a session can take minutes to build.
@@ -157,6 +160,8 @@ def _measure(args: argparse.Namespace, job: Job) -> Json:
         "inputs": input_facts(description),
         **_summary(args, results, size),
     }
+    if fit is not None:
+        report |= data_facts(fit, args.data, (args.start + total) * size * job.shard.world)
     if args.shard is not None:
         report["shard"] = list(args.shard)
     if job.launched:
@@ -204,7 +209,7 @@ def _replay(args: argparse.Namespace, step: int, shard: Shard) -> str:
     words = ["samefeed", "bench"]
     if args.model is not None:
         words.append(os.path.join(".", args.model) if args.model.startswith("-") else args.model)
-    words += input_words(args)
+    words += input_words(args) + data_words(args)
     if args.device != "cpu":
         words += ["--device", args.device]
     if args.provider is not None:

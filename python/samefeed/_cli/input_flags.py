@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from samefeed._errors import unknown_name
 from samefeed._models import Description, ModelLike, describe
@@ -51,25 +52,30 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def input_choices(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags as keywords of `inspect`."""
+    flags = {"dims": args.dim, "values": args.values, "shapes": args.shape}
+    return {key: {each.name: each.value for each in settings} for key, settings in flags.items()}
+
+
 def describe_inputs(model: ModelLike, args: argparse.Namespace) -> Description:
-    return describe(
-        model,
-        args.batch_size or 1,
-        dims={setting.name: setting.value for setting in args.dim},
-        values={setting.name: setting.value for setting in args.values},
-        shapes={setting.name: setting.value for setting in args.shape},
-        explicit_batch_size=args.batch_size is not None,
-    )
+    chosen = args.batch_size is not None
+    return describe(model, args.batch_size or 1, **input_choices(args), explicit_batch_size=chosen)
 
 
 def input_words(args: argparse.Namespace) -> list[str]:
     """Return the command-line words that give these inputs again."""
     words = [] if args.batch_size is None else ["--batch-size", str(args.batch_size)]
     for flag, settings in (("--dim", args.dim), ("--shape", args.shape), ("--values", args.values)):
-        for setting in settings:
-            # On its own, a word that starts with a dash would be read as a flag.
-            dashed = setting.text.startswith("-")
-            words += [f"{flag}={setting.text}"] if dashed else [flag, setting.text]
+        words += flag_words(flag, [setting.text for setting in settings])
+    return words
+
+
+def flag_words(flag: str, texts: Iterable[str]) -> list[str]:
+    words = []
+    for text in texts:
+        # On its own, a word that starts with a dash would be read as a flag.
+        words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     return words
 
 

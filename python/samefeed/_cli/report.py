@@ -10,6 +10,7 @@ from rich.table import Table
 
 from samefeed._cli.terminal import show, table
 from samefeed._cli.timing import Timings
+from samefeed._fitting import Fit
 from samefeed._models import Description
 
 Json = dict[str, Any]
@@ -26,6 +27,16 @@ def input_facts(description: Description) -> Json:
         }
         for name, field in description.fields.items()
     }
+
+
+def data_facts(fit: Fit, path: str, samples_used: int) -> Json:
+    """Return `inputs` again, with what was done to each field, and `data`."""
+    inputs = input_facts(fit.description)
+    for name, fitted in fit.fitted.items():
+        inputs[name] |= {"values": None, "field": fitted.field, "reason": fitted.reason}
+    repeats = samples_used > fit.samples
+    data = {"path": path, "samples": fit.samples, "repeats": repeats, "ignored": fit.ignored}
+    return {"inputs": inputs, "data": data}
 
 
 def figures(ranks: Sequence[Timings], batch_size: int) -> Json:
@@ -49,24 +60,26 @@ def figures(ranks: Sequence[Timings], batch_size: int) -> Json:
     }
 
 
+def input_table(inputs: Json) -> Table:
+    rows = []
+    for name, facts in inputs.items():
+        values = facts["values"] or f"field {facts['field']!r}"
+        rows.append((name, facts["dtype"], _shape(facts["shape"]), values, facts["reason"]))
+    return table(rows, ("Input", "Type", "Shape", "Values", "Why"))
+
+
 def show_report(report: Json) -> None:
-    inputs = [
-        (name, facts["dtype"], _shape(facts["shape"]), facts["values"], facts["reason"])
-        for name, facts in report["inputs"].items()
-    ]
     ranks = report.get("ranks")
     setup = [
         ("Model", report["model"] or "the built-in network"),
+        *(_data_rows(report["data"]) if "data" in report else ()),
         ("Provider", report["provider"] + ("" if ranks else f" on {report['device']}")),
         ("Batch size", str(report["batch_size"]) + (" on each rank" if ranks else "")),
         ("Shard", "/".join(map(str, report.get("shard", ())))),
         ("Dimensions", ", ".join(f"{name}={size}" for name, size in report["dims"].items())),
         ("Steps", f"{report['steps']} after {report['warmup']} to warm up, seed {report['seed']}"),
     ]
-    parts = [
-        table(row for row in setup if row[1]),
-        table(inputs, ("Input", "Type", "Shape", "Values", "Why")),
-    ]
+    parts = [table(row for row in setup if row[1]), input_table(report["inputs"])]
     if ranks:
         parts += [_rank_table(ranks), table([("Total", "over all ranks"), *_figure_rows(report)])]
     else:
@@ -77,6 +90,14 @@ def show_report(report: Json) -> None:
         rows += [*_figure_rows(host), ("Gain", f"{gain:.2f}x the throughput, made on the device")]
         parts.append(table(rows))
     show(*parts)
+
+
+def _data_rows(data: Json) -> list[tuple[str, str]]:
+    again = "; the steps go round them again" if data["repeats"] else ""
+    return [
+        ("Data", f"{data['path']}, {data['samples']:,} samples{again}"),
+        ("Ignored", ", ".join(map(repr, data["ignored"]))),
+    ]
 
 
 def _rank_table(ranks: list[Json]) -> Table:

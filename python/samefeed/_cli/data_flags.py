@@ -1,0 +1,69 @@
+"""The flags that give a model real data, for every subcommand that takes some."""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from samefeed._cli.input_flags import flag_words, input_choices
+from samefeed._fitting import Fit, fit_file
+from samefeed._models import ModelLike
+from samefeed._models.loading import load
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("data", "Real data is fitted to the model's inputs.")
+    group.add_argument(
+        "--data",
+        metavar="PATH",
+        help="HDF5, .npy, .npz, safetensors, Polygraphy's saved inputs, or a folder",
+    )
+    group.add_argument(
+        "--field",
+        type=_with_equals,
+        action="append",
+        default=[],
+        metavar="INPUT=NAME",
+        help="the field that feeds an input, if their names differ; may be repeated",
+    )
+
+
+@contextmanager
+def fitted_data(model: ModelLike, args: argparse.Namespace) -> Iterator[Fit | None]:
+    if args.data is None:
+        if args.field:
+            raise ValueError("--field needs --data: it names a field of that file")
+        yield None
+        return
+    inputs = [source.name for source in load(model).inputs] if args.field else []
+    fields = dict(_split(text, inputs) for text in args.field)
+    choices = input_choices(args)
+    with fit_file(model, args.data, fields, batch_size=args.batch_size, **choices) as fit:
+        if fit.lacking:
+            warnings.warn(
+                f"the data has no field for {', '.join(map(repr, fit.lacking))}, so those values "
+                "are generated; choose with --field or --values",
+                stacklevel=1,
+            )
+        yield fit
+
+
+def data_words(args: argparse.Namespace) -> list[str]:
+    """Return the command-line words that give this data again."""
+    paths = [] if args.data is None else [args.data]
+    return flag_words("--data", paths) + flag_words("--field", args.field)
+
+
+def _with_equals(text: str) -> str:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"expected INPUT=NAME, not {text!r}")
+    return text
+
+
+def _split(text: str, inputs: Collection[str]) -> tuple[str, str]:
+    """Either name may hold "=", so split after the longest input that the text starts with."""
+    starts = (name for name in inputs if text.startswith(f"{name}="))
+    name = max(starts, key=len, default=text.partition("=")[0])
+    return name, text[len(name) + 1 :]
