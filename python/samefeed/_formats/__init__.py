@@ -1,0 +1,1 @@
+"""Readers of file formats. They give NumPy arrays, and know nothing of sources or devices."""

@@ -1,0 +1,108 @@
+"""NumPy's `.npy` format, read in place. Nothing is allocated on the word of a header."""
+
+import ast
+import re
+import sys
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samefeed._dtypes import Array
+
+MAGIC = b"\x93NUMPY"
+MAX_HEADER_BYTES = 10_000  # as in NumPy
+HEAD_BYTES = 12 + MAX_HEADER_BYTES  # enough of a file for `npy_header`
+MAX_RANK = 32  # as in NumPy 1
+
+# By version: the width of the header's length, and the header's encoding.
+_VERSIONS = {(1, 0): (2, "latin-1"), (2, 0): (4, "latin-1"), (3, 0): (4, "utf-8")}
+_PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=[,)])")
+
+
+class Header(NamedTuple):
+    dtype: np.dtype[Any]  # in the file's byte order
+    shape: tuple[int, ...]
+    fortran_order: bool
+    offset: int  # of the data
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+def npy_header(head: bytes, size: int, what: str) -> Header:
+    """From the first `HEAD_BYTES` of a file of `size` bytes. Errors start with `what`."""
+    try:
+        header = _read_header(head)
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+    if header.nbytes > size - header.offset:
+        raise ValueError(
+            f"{what}: its header claims {header.nbytes} bytes for {header.dtype}"
+            f"{list(header.shape)}, but {size - header.offset} follow; it is truncated or damaged"
+        )
+    return header
+
+
+def npy_array(buffer: Any, what: str) -> Array:
+    """A view of the array in a whole file's bytes, in the file's layout and byte order."""
+    data = np.frombuffer(buffer, np.uint8)
+    dtype, shape, fortran_order, offset = npy_header(data[:HEAD_BYTES].tobytes(), data.size, what)
+    return np.ndarray(shape, dtype, data, offset, order="F" if fortran_order else "C")
+
+
+def _read_header(head: bytes) -> Header:
+    if not head.startswith(MAGIC) or len(head) < len(MAGIC) + 2:
+        raise ValueError("it does not begin as .npy data does; it is damaged, or of another format")
+    major, minor = head[6:8]
+    if (major, minor) not in _VERSIONS:
+        raise ValueError(f"its .npy version is {major}.{minor}; 1.0, 2.0 and 3.0 can be read")
+    width, encoding = _VERSIONS[major, minor]
+    start = 8 + width
+    length = int.from_bytes(head[8:start], "little")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}")
+    if len(head) < start + length:
+        raise ValueError("it ends within its header; it is truncated or damaged")
+    return Header(*_described(head[start : start + length].decode(encoding)), start + length)
+
+
+@lru_cache(maxsize=64)  # the samples of a data set share a few headers, and parsing is slow
+def _described(text: str) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+    try:
+        fields = ast.literal_eval(_PYTHON_2_LONG.sub("", text).strip())
+        descr, shape, fortran_order = fields["descr"], fields["shape"], fields["fortran_order"]
+    except (SyntaxError, ValueError, TypeError, LookupError, MemoryError, RecursionError):
+        raise ValueError(f"its header is damaged: {text.strip()[:80]!r}") from None
+    dtype = _dtype(descr)
+    if not is_shape(shape, dtype.itemsize) or not isinstance(fortran_order, bool):
+        raise ValueError(f"its header has an impossible shape or order: {text.strip()[:80]!r}")
+    return dtype, shape, fortran_order
+
+
+def _dtype(descr: Any) -> np.dtype[Any]:
+    npy_format: Any = np.lib.format
+    try:
+        dtype: np.dtype[Any] = npy_format.descr_to_dtype(descr)
+    except (SyntaxError, ValueError, TypeError, LookupError, OverflowError):
+        raise ValueError(f"its dtype, {descr!r:.80}, is not one of NumPy's") from None
+    if dtype.hasobject:
+        raise ValueError(
+            "it holds Python objects, which only running a pickle could read; save it with a "
+            "numeric or fixed-width text dtype"
+        )
+    if dtype.itemsize <= 0 or dtype.shape:
+        raise ValueError(f"its dtype, {descr!r:.80}, is not that of an array's elements")
+    return dtype
+
+
+def is_shape(shape: object, itemsize: int) -> bool:
+    """Whether NumPy can describe an array of this shape, which it may refuse even if empty."""
+    return (
+        isinstance(shape, tuple)
+        and len(shape) <= MAX_RANK
+        and all(type(size) is int and size >= 0 for size in shape)
+        and prod(filter(None, shape)) * itemsize <= sys.maxsize
+    )
