@@ -147,7 +147,7 @@ def test_slices_and_splits():
         source.split(0.5)
 
 
-@pytest.mark.parametrize("order", ["sequential", "shuffle", "windows"])
+@pytest.mark.parametrize("order", ["sequential", "shuffle", "windows", "blocks"])
 @pytest.mark.parametrize("last", ["short", "drop", "wrap"])
 def test_an_empty_dataset_gives_no_batches(order, last):
     for source in (sf.Arrays({"x": np.empty((0, 3))}), sf.Arrays(np.arange(5))[9:]):

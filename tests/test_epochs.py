@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import samefeed as sf
 
-ORDERS = st.sampled_from(["sequential", "shuffle", "windows"])
+ORDERS = st.sampled_from(["sequential", "shuffle", "windows", sf.Blocks(4, 3)])
 
 
 def feed_of(rows=50, batch_size=4, order="shuffle", **options):
@@ -87,7 +87,7 @@ def test_an_old_loop_does_not_disturb_a_new_epoch():
     st.integers(1, 30),
     st.integers(1, 7),
     st.integers(1, 3),
-    st.sampled_from(["sequential", "shuffle"]),
+    st.sampled_from(["sequential", "shuffle", sf.Blocks(4, 3)]),
 )
 def test_resuming_with_any_batch_size_and_world(taken, batch_size, world, order):
     def three_epochs(feed):

@@ -32,9 +32,10 @@ std::vector<void*> to_pointers(const Plan& plan, const std::vector<uintptr_t>& a
 }
 
 Order make_order(uint8_t kind, uint64_t seed, uint64_t rows, uint64_t window,
-                 const std::vector<StageTuple>& stages) {
+                 const std::vector<StageTuple>& stages, std::pair<uint64_t, uint64_t> blocks) {
   if (stages.empty() || stages.size() > kMaxStages) throw py::value_error("too many stages");
-  Order order{expand_seed(seed), rows, window, OrderKind(kind), uint32_t(stages.size()), {}};
+  Order order{expand_seed(seed),       rows, window, {blocks.first, blocks.second}, OrderKind(kind),
+              uint32_t(stages.size()), {}};
   for (size_t s = 0; s < stages.size(); ++s) {
     const auto [size, split_seed, offset, stride] = stages[s];
     order.stage[s] = {make_permutation(size, expand_seed(split_seed), kSplitId, 0), offset,
@@ -155,7 +156,8 @@ void bind_plans(py::module_& module) {
   bind_recipes(module);
   module.attr("MAX_STAGES") = kMaxStages;
   py::class_<Order>(module, "Order")
-      .def(py::init(&make_order))
+      .def(py::init(&make_order), py::arg("kind"), py::arg("seed"), py::arg("rows"),
+           py::arg("window"), py::arg("stages"), py::arg("blocks") = std::pair(0, 0))
       .def("rows", &list_rows)
       .def("consecutive_from", [](const Order& order, const SlotTuple& slot) {
         Selection selection;

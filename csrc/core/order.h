@@ -1,13 +1,12 @@
 // Which rows of a source a batch takes: a pure function of the seed, the epoch and a position.
 #pragma once
 
-#include "core/permutation.h"
-#include "core/samplers.h"
+#include "core/blocks.h"
 
 namespace samefeed {
 
 // Stream ids of the orders. A field's id is a SHA-256 prefix, so none of these is one.
-constexpr uint64_t kShuffleId = 1, kWindowsId = 2, kSplitId = 3;
+constexpr uint64_t kShuffleId = 1, kWindowsId = 2, kSplitId = 3, kBlocksId = 4;
 
 // One step from a subset toward its source: a split's permutation, or an epoch's, then a slice.
 struct Stage {
@@ -29,6 +28,7 @@ struct Selection {
   uint64_t wrap;    // positions are taken modulo this, unless it is 0
   uint32_t stages;  // 0 when the rows are simply `first`, `first` + 1, ...
   Stage stage[kMaxStages];
+  BlockOrder blocks;  // comes before the stages
 
   SF_INLINE bool consecutive() const { return stages == 0; }
 
@@ -36,6 +36,7 @@ struct Selection {
 
   SF_INLINE uint64_t row(uint64_t i) const {
     uint64_t index = position(i);
+    if (blocks.shape.rows != 0) index = blocks(index);
     SF_NO_UNROLL
     for (uint32_t s = 0; s < stages; ++s) {
       index = stage[s].offset + stage[s].stride * stage[s].permutation(index);
@@ -44,12 +45,13 @@ struct Selection {
   }
 };
 
-enum class OrderKind : uint8_t { kSequential, kShuffle, kWindows };
+enum class OrderKind : uint8_t { kSequential, kShuffle, kWindows, kBlocks };
 
 struct Order {
   Key key;
   uint64_t rows;    // 0 for an endless source
   uint64_t window;  // rows in a step, over all ranks
+  BlockShape block_shape;
   OrderKind kind;
   uint32_t stages;  // at least 1; the first one's permutation is left for the epoch's
   Stage stage[kMaxStages];
@@ -63,7 +65,8 @@ struct Order {
     uint64_t first = slot.first;
     if (kind == OrderKind::kWindows) first += window_start(slot.step, slot.epoch);
     const bool wraps = rows != 0 && first + slot.count > rows;
-    const bool plain = kind != OrderKind::kShuffle && stages == 1 && stage[0].stride == 1 && !wraps;
+    const bool mixes = kind == OrderKind::kShuffle || kind == OrderKind::kBlocks;
+    const bool plain = !mixes && stages == 1 && stage[0].stride == 1 && !wraps;
     selection.first = plain ? first + stage[0].offset : first;
     selection.count = slot.count;
     selection.step = slot.step;
@@ -73,6 +76,11 @@ struct Order {
     for (uint32_t s = 0; s < selection.stages; ++s) selection.stage[s] = stage[s];
     if (kind == OrderKind::kShuffle) {
       selection.stage[0].permutation = make_permutation(rows, key, kShuffleId, slot.epoch);
+    }
+    selection.blocks.shape.rows = 0;
+    if (kind == OrderKind::kBlocks) {
+      const uint64_t id = philox_block(key, kBlocksId, slot.epoch).low();
+      selection.blocks.prepare(block_shape, rows, key, id);
     }
   }
 };

@@ -19,24 +19,24 @@ struct Permutation {
     return (product ^ product >> 15) * 0x85ebca6bu;
   }
 
-  // Permutes the whole rectangle.
-  SF_INLINE uint64_t scramble(uint64_t index) const {
+  // Permutes the whole rectangle. `tweak` is added to every key.
+  SF_INLINE uint64_t scramble(uint64_t index, uint32_t tweak) const {
     const uint32_t low_mask = (1u << low_bits) - 1;
     uint32_t low = uint32_t(index) & low_mask;
     uint32_t high = uint32_t(index >> low_bits);
     SF_UNROLL
     for (int r = 0; r < kRounds; r += 2) {
-      low = (low + (hash(high, keys[r]) >> (32 - low_bits))) & low_mask;
-      high += mul_high(hash(low, keys[r + 1]), high_size);
+      low = (low + (hash(high, keys[r] + tweak) >> (32 - low_bits))) & low_mask;
+      high += mul_high(hash(low, keys[r + 1] + tweak), high_size);
       high = smaller(high, high - high_size);  // modulo: the difference wraps if it is not due
     }
     return uint64_t(high) << low_bits | low;
   }
 
-  SF_INLINE uint64_t operator()(uint64_t index) const {
+  SF_INLINE uint64_t operator()(uint64_t index, uint32_t tweak = 0) const {
     if (size == 0) return index;
     do {
-      index = scramble(index);
+      index = scramble(index, tweak);
     } while (index >= size);
     return index;
   }

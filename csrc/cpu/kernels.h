@@ -24,7 +24,7 @@ struct Kernels {
   void (*sample)(const Recipe&, const void* draws, size_t count, void* out);
   void (*convert)(DType from, DType to, const void* in, size_t count, void* out);
   // Replaces each index by its image.
-  void (*permute)(const Permutation&, uint64_t* indices, size_t count);
+  void (*permute)(const Permutation&, uint32_t tweak, uint64_t* indices, size_t count);
 };
 
 extern const Kernels kScalar, kAvx2, kAvx512;

@@ -97,11 +97,12 @@ void convert_loop(DType from, DType to, const void* in, size_t count, void* out)
   loop(static_cast<const char*>(in), count, static_cast<char*>(out));
 }
 
-void permute_loop(const Permutation& shared, uint64_t* __restrict indices, size_t count) {
+void permute_loop(const Permutation& shared, uint32_t tweak, uint64_t* __restrict indices,
+                  size_t count) {
   const Permutation permutation = shared;
-  for (size_t i = 0; i < count; ++i) indices[i] = permutation.scramble(indices[i]);
+  for (size_t i = 0; i < count; ++i) indices[i] = permutation.scramble(indices[i], tweak);
   for (size_t i = 0; i < count; ++i) {
-    if (indices[i] >= permutation.size) indices[i] = permutation(indices[i]);
+    if (indices[i] >= permutation.size) indices[i] = permutation(indices[i], tweak);
   }
 }
 

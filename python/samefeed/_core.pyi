@@ -93,6 +93,7 @@ class Order:
         rows: int,
         window: int,
         stages: Sequence[tuple[int, int, int, int]],
+        blocks: _Pair = ...,
         /,
     ) -> None: ...
     def rows(self, slot: _Slot, /) -> NDArray[np.uint64]: ...

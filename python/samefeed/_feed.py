@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samefeed import _binding, _capture
+from samefeed._blocks import Blocks
 from samefeed._device import CPU, Device
 from samefeed._dtypes import resolve
 from samefeed._errors import byte_count, unknown_name, whole_number
@@ -40,7 +41,7 @@ class Feed:
         source: Source,
         batch_size: int = 1,
         *,
-        order: str = "sequential",
+        order: str | Blocks = "sequential",
         last: str = "short",
         seed: int = 0,
         steps: int | None = None,
@@ -54,7 +55,7 @@ class Feed:
     ) -> None:
         if not isinstance(source, Source):
             raise TypeError(
-                f"source must be Random(fields) or Arrays(arrays), not a {type(source).__name__}"
+                f"source must be Random(fields), Arrays or open(), not a {type(source).__name__}"
             )
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a batch, not {transform!r:.80}")
@@ -73,6 +74,7 @@ class Feed:
             raise ValueError(f"structure={structure!r} names no field")
         target = make_target(to, device)
         _check_memory(specs, schedule.most_rows, target.device)
+        source._note_order(schedule.order, list(specs))
         self._copier = maker_for(source, specs, schedule.native, target)
         self._maker = self._copier if copy else allow_views(self._copier, source, schedule.native)
         self._finish = _finisher(self._structure, transform)

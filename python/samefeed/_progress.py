@@ -48,9 +48,10 @@ class Progress:
         schedule = self._schedule
         rows, stages = schedule.subset.stored()
         window = schedule.stride if schedule.order == "windows" else None
+        order = schedule.order
         return {
             "seed": schedule.seed,
-            "order": schedule.order,
+            "order": order if isinstance(order, str) else f"Blocks{schedule.block_shape}",
             "rows": rows,
             "subset": stages,
             "window": window,

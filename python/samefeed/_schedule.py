@@ -4,10 +4,11 @@ import warnings
 from typing import NamedTuple
 
 from samefeed import _core
+from samefeed._blocks import Blocks
 from samefeed._errors import one_of, whole_number
 from samefeed._sources.base import ROW_BITS, Slot, Source
 
-ORDERS = ("sequential", "shuffle", "windows")  # as numbered in csrc/core/order.h
+ORDERS = ("sequential", "shuffle", "windows", "blocks")  # as numbered in csrc/core/order.h
 _LAST = ("short", "drop", "wrap")
 
 
@@ -27,14 +28,16 @@ class Schedule:
         self,
         source: Source,
         batch_size: int,
-        order: str,
+        order: str | Blocks,
         last: str,
         seed: int,
         steps: int | None,
         shard: tuple[int, int],
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size, 1, ROW_BITS)
-        self.order, self.last = one_of("order", order, ORDERS), one_of("last=", last, _LAST)
+        kind = "blocks" if isinstance(order, Blocks) else one_of("order", order, ORDERS)
+        self.order = source._blocks() if order == "blocks" else order
+        self.last = one_of("last=", last, _LAST)
         self.seed = whole_number("the seed", seed, bits=64)
         self.steps = None if steps is None else whole_number("steps", steps, bits=63)
         self.shard, self.subset = shard, source._subset
@@ -57,9 +60,22 @@ class Schedule:
         self._end = min((end for end in ends if end is not None), default=None)
         self.length = self.steps_after(Mark(0))
         self.native = _core.Order(
-            ORDERS.index(order), self.seed, self.rows or 0, self.stride, self.subset.stages
+            ORDERS.index(kind),
+            self.seed,
+            self.rows or 0,
+            self.stride,
+            self.subset.stages,
+            self.block_shape,
         )
         self._warn_of_empty_batches()
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """Rows and span, of which no more than the blocks that there are; zeros for no blocks."""
+        if not isinstance(self.order, Blocks):
+            return 0, 0
+        whole_blocks = (self.rows or 0) // self.order.rows
+        return self.order.rows, min(self.order.span, max(whole_blocks, 1))
 
     def _warn_of_empty_batches(self) -> None:
         left, world = self.short_rows(Mark(0)), self.shard[1]

@@ -30,7 +30,7 @@ def test_rows_out_of_phase_with_the_stream(dtype):
     check_twins(sf.Random(all_fields(dtype, (7,))), 11, at=(1, 2, 3, 13))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "float8_e5m2"])
+@pytest.mark.parametrize("dtype", [name for name in DTYPES if "float" in name])
 def test_extreme_ranges(dtype):
     import ml_dtypes
 
@@ -48,7 +48,7 @@ def test_conversions(made):
         check_twins(source, 5, at=(1,), dtypes={stored: stored for stored in DTYPES})
 
 
-@pytest.mark.parametrize("order", ["shuffle", "windows"])
+@pytest.mark.parametrize("order", ["shuffle", "windows", sf.Blocks(7, 3)])
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
 def test_orders(dtype, order):
     fields = all_fields(dtype, (13,)) | {"whole": sf.Field((3,), batched=False)}

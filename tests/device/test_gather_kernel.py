@@ -20,7 +20,7 @@ def noise(shape, dtype):
     return (raw & 1 if dtype.kind == "b" else raw).view(dtype)[..., 0]
 
 
-@pytest.mark.parametrize("order", ["sequential", "shuffle", "windows"])
+@pytest.mark.parametrize("order", ["sequential", "shuffle", "windows", sf.Blocks(8, 5)])
 def test_rows_of_every_size(order):
     widths = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 48, 100, 256, 1000, 4099, 16400]
     arrays = {str(width): noise((301, width), np.uint8) for width in widths}

@@ -48,6 +48,7 @@ def check_replays(graph, pointers, host, replays):
         (sf.Random(FIELDS), {"steps": 4, "shard": (1, 2)}),
         (sf.Random(FIELDS, rows=10), {"order": "shuffle", "last": "wrap"}),
         (sf.Arrays(ARRAYS), {"last": "wrap"}),
+        (sf.Arrays(ARRAYS), {"order": sf.Blocks(3, 2), "last": "wrap"}),
         (sf.Arrays(ARRAYS), {"order": "shuffle", "last": "drop", "shard": (1, 2)}),
         (sf.Arrays(ARRAYS), {"order": "windows", "shard": (1, 2)}),
         (sf.Arrays(ARRAYS), {"order": "shuffle", "steps": 2}),

@@ -34,6 +34,8 @@ def every_distribution(dtype, width):
     values += [sf.Integers(most - 1, most), sf.Bernoulli(0.25), sf.Bernoulli(0.3), sf.Constant(1)]
     values += [sf.Prefix(0, width), sf.Prefix(width - 1, width), sf.Prefix(width, width)]
     values += [sf.Constant(np.arange(width) % 3 == 0)]
+    if least < 0:
+        values.insert(0, sf.Integers(-3, 4))
     if DTYPES[dtype].kind == "f":
         values += [sf.Uniform(0, 1), sf.Uniform(-3.3, 0.1), sf.Normal(0, 1), sf.Normal(0.7, 130)]
     return values

@@ -71,3 +71,21 @@ class Subset:
         mixed = Subset(self.size, lambda rows: self.to_source(permute(rows, self.size, keys)))
         m = round(float(self.size) * fraction)
         return mixed[:m], mixed[m:]
+
+
+def blocks_epoch(n, block_rows, span, seed, epoch):
+    """Every row of an epoch of `Blocks(block_rows, span)`, in order."""
+    stream = Stream(seed, int(Stream(seed, 4).draws(64, 2 * epoch, 1)[0]))
+    whole = n // block_rows
+    line = permute(np.arange(whole), whole, stream.blocks(0, 2))
+    groups = [
+        (line[first : first + span, None] * block_rows + np.arange(block_rows)).ravel()
+        for first in range(0, max(whole, 1), span)
+    ]
+    chosen = stream.draws(128, 4, 1)[0] * len(groups) >> 128
+    groups[chosen] = np.concatenate([groups[chosen], np.arange(whole * block_rows, n)])
+    keys = np.asarray(stream.blocks(2, 2), np.uint64).ravel()
+    for g, group in enumerate(groups):
+        tweak = _hash(np.uint64(g) & WORD, _hash(np.uint64(g >> 32), keys[0]))
+        groups[g] = group[permute(np.arange(len(group)), len(group), keys + tweak & WORD)]
+    return np.concatenate(groups)
