@@ -10,6 +10,8 @@ _EXTRA_OF = {
     "google": "onnx",
     "torch": "torch",
     "cupy": "cupy",
+    "tensorflow": "tensorflow",
+    "h5py": "hdf5",
 }
 
 
