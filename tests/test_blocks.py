@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference.orders import blocks_epoch
 from scipy import stats
 
 import samefeed as sf
+from reference.orders import blocks_epoch
 
 
 def epoch_of(rows, blocks, seed=0, epoch=0):

@@ -7,7 +7,7 @@ from typing import Any
 from samefeed._dtypes import Array
 from samefeed._errors import whole_number
 from samefeed._feed import Feed
-from samefeed._sources.stored import _host_copy
+from samefeed._sources.stored import host_copy
 from samefeed._targets import view_of
 
 Batch = dict[str, Array]
@@ -70,5 +70,5 @@ def _on_host(name: object, tensor: Any) -> Array:
         raise TypeError(f"field {name!r} holds Python objects; convert it to a numeric dtype")
     # As the only row of a table, so that a scalar is copied like any other tensor.
     table = replace(view, shape=(1, *view.shape), strides=(0, *view.strides))
-    array: Array = _host_copy(table)[0, ...]
+    array: Array = host_copy(table)[0, ...]
     return array

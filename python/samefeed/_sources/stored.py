@@ -23,7 +23,7 @@ def store_array(array: Any, view: View) -> tuple[str, Any]:
     frameworks = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
     if any(is_instance(array, *kind) for kind in frameworks):
         return "array", array
-    return "array", _host_copy(view)
+    return "array", host_copy(view)
 
 
 def restore_array(form: str, stored: Any) -> Any:
@@ -36,7 +36,7 @@ def restore_array(form: str, stored: Any) -> Any:
         raise OSError(f"{path} is too short for the {dtype}{list(shape)} it once held") from error
 
 
-def _host_copy(view: View) -> Any:
+def host_copy(view: View) -> Any:
     plan = gather_plan([(view, view.dtype)], IN_ORDER, view.device)
     everything = (0, view.shape[0], 0, 0)
     if view.device == CPU:

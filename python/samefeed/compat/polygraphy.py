@@ -10,8 +10,9 @@ from samefeed._public import public
 from samefeed.compat._polygraphy.installed import ERRORS, reported
 from samefeed.compat._polygraphy.items import DEFAULT_RANGE, Items, Request
 from samefeed.compat._polygraphy.snapshot import read_metadata, read_pair, read_ranges
+from samefeed.compat._polygraphy.streaming import StreamingDataLoader
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "StreamingDataLoader"]
 
 
 @public
