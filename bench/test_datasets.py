@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -44,15 +45,20 @@ def test_shuffled_epoch(compare, one_thread):
     compare("shuffled epoch, 200,000 x 64 float32 and labels", lambda: drain(feed), peers, targets)
 
 
-def test_ten_times_the_rows(compare, one_thread):
-    """Both tables are far larger than the cache, so a ratio of 1 means that size costs nothing."""
+def one_row_repeated(rows):
+    return tuple(np.broadcast_to(array, (rows, *array.shape[1:])) for array in table(1))
+
+
+@pytest.mark.parametrize("data", [table, one_row_repeated])
+def test_ten_times_the_rows(compare, one_thread, data):
+    """A repeated row stays in the cache, so there a ratio of 1 means that size costs nothing."""
 
     def next_batch(rows):
-        feed = sf.Feed(sf.Arrays(table(rows)), BATCH, order="shuffle", last="drop")
+        feed = sf.Feed(sf.Arrays(data(rows)), BATCH, order="shuffle", last="drop")
         return itertools.chain.from_iterable(itertools.repeat(feed)).__next__
 
-    peers = {"the same, 1,000,000 rows": next_batch(1_000_000)}
-    compare("one shuffled batch of 10,000,000 rows", next_batch(10_000_000), peers)
+    peers = {"the same, 10^6 rows": next_batch(10**6)}
+    compare(f"a shuffled batch of 10^7 rows, {data.__name__}", next_batch(10**7), peers)
 
 
 _PEAK = """

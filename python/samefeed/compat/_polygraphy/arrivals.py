@@ -11,7 +11,7 @@ from samefeed._sources.transfer import StagedPart
 from samefeed._targets import View, make_target
 from samefeed._targets.numpy import array_view
 from samefeed.compat._polygraphy.installed import device_viewer
-from samefeed.compat._polygraphy.items import _target as target_for
+from samefeed.compat._polygraphy.items import target_for
 
 
 class Staged(NamedTuple):

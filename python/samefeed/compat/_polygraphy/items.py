@@ -37,7 +37,7 @@ class Request(NamedTuple):
 class Items:
     def __init__(self, request: Request, warn: Warn) -> None:
         self.request = request
-        self._target = target = _target(request.backend, request.device)
+        self._target = target = target_for(request.backend, request.device)
         inputs = list(settle_inputs(request.model, request.user, warn))
         ranges, names = dict(request.ranges), [each.name for each in inputs]
         for key in ranges:
@@ -70,7 +70,7 @@ class Items:
         return item
 
 
-def _target(backend: str, device: Any) -> Target:
+def target_for(backend: str, device: Any) -> Target:
     one_of("data_loader_backend_module", backend, _BACKENDS)
     if device is None:
         device = "cuda" if backend == "cupy" else "cpu"
