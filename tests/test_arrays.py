@@ -1,5 +1,6 @@
 """`Arrays` gives what indexing gives, for any kind and layout of array."""
 
+import collections
 import pickle
 
 import ml_dtypes
@@ -159,3 +160,46 @@ def test_shuffled_random_rows_are_the_sequential_ones():
     source = sf.Random({"x": sf.Field((3,), "float16", sf.Normal(0, 1))}, rows=1000)
     table, feed = sf.Feed(source, 1000)[0]["x"], sf.Feed(source, 600, order="shuffle")
     np.testing.assert_array_equal(feed.batch(1, 5)["x"], table[feed.rows(1, 5)])
+
+
+def test_a_pickled_map_never_reads_another_file(tmp_path):
+    path = tmp_path / "x.npy"
+    np.save(path, np.arange(6))
+    feed = sf.Feed(sf.Arrays(np.load(path, mmap_mode="r+")), 6, copy=False)
+    before = pickle.dumps(feed)
+    assert pickle.loads(before)[0].flags.writeable
+    np.save(tmp_path / "other.npy", np.arange(6) * 1.5)
+    (tmp_path / "other.npy").replace(path)
+    assert pickle.loads(pickle.dumps(feed))[0].tolist() == list(range(6))
+    with pytest.raises(OSError, match="has changed since it was pickled"):
+        pickle.loads(before)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_out_may_not_lie_in_the_source(copy):
+    x = np.arange(16)
+    feed = sf.Feed(sf.Arrays({"x": x[:8][::-1] if copy else x[:8]}), 4, copy=copy)
+    with pytest.raises(ValueError, match="lies in the source's array 'x'"):
+        feed.batch(0, out={"x": x[7:11]})
+    assert x.tolist() == list(range(16))
+    assert feed.batch(0, out={"x": x[8:12]})["x"].tolist() == feed[0]["x"].tolist()
+
+
+@pytest.mark.parametrize("take", [lambda x: sf.Arrays({"X": x}), lambda x: sf.OrtDataLoader(x, x)])
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (pd.Series([1, None], dtype="Int64"), "'X' has missing values"),
+        (pd.DataFrame({"id": [2**60 + 1], "x": [0.5]}), "'id' has integers that float64 would"),
+        (np.ma.masked_less([1, 2], 2), "masked values"),
+        (np.ma.array(np.zeros(2, "i2,f4"), mask=[(0, 0), (0, 1)]), "masked values"),
+    ],
+)
+def test_no_value_is_lost_on_the_way_in(take, given, message):
+    with pytest.raises(ValueError, match=message):
+        take(given)
+
+
+def test_a_named_tuple_gives_named_tuples():
+    pair = collections.namedtuple("Pair", "x y")([1, 2], [3, 4])
+    assert sf.Feed(sf.Arrays(pair), 2)[0].y.tolist() == [3, 4]

@@ -71,6 +71,7 @@ NAN, INF = float("nan"), float("inf")
         (lambda: Feed(SOURCE, shard=(-1, 2)), ValueError, "rank must be at least 0"),
         (lambda: Feed(SOURCE, dtypes={"imgae": "int8"}), ValueError, "did you mean 'image'"),
         (lambda: Feed(SOURCE, structure=("imag",)), ValueError, "did you mean 'image'"),
+        (lambda: SOURCE[:9].split([0.5, 0.5]), ValueError, "from 0 to 1, not"),
         (lambda: SOURCE[3], TypeError, "takes slices"),
         (lambda: SOURCE[3:], ValueError, "needs a stop"),
         (lambda: SOURCE[:9].split(1.5), ValueError, "from 0 to 1, not 1.5"),
@@ -157,3 +158,9 @@ def test_a_missing_package_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r"samefeed\[torch\]"):
         Feed(SOURCE, to="torch")
+
+
+@pytest.mark.parametrize("variable", ["SAMEFEED_ISA", "SAMEFEED_POOL_BYTES"])
+def test_a_bad_setting_is_one_message_on_the_command_line(variable):
+    done = run("from samefeed._cli import main; exit(main(['bench']))", **{variable: "1G"})
+    assert done.returncode == 1 and variable in done.stderr and "Traceback" not in done.stderr

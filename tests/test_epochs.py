@@ -82,6 +82,15 @@ def test_an_old_loop_does_not_disturb_a_new_epoch():
     assert (feed.epoch, saved(feed)["row"]) == (7, 0)
 
 
+def test_resuming_into_an_empty_batch_is_warned_of():
+    first = feed_of(9, 2)
+    next(iter(first))
+    with pytest.warns(UserWarning, match="1 rows for 3 ranks") as caught:
+        feed_of(9, 2, shard=(2, 3)).load_state_dict(saved(first))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:the last step has")
 @settings(max_examples=200)
 @given(
     st.integers(1, 30),
@@ -141,10 +150,12 @@ def test_windows_resume_under_the_same_product():
 def test_an_endless_source_goes_on_across_epochs_and_checkpoints():
     source = sf.Random({"x": sf.Field((), "int64", sf.Integers(0, 2**40))})
     stream = sf.Feed(source, 100, structure="x")[0].tolist()
-    first, second = (sf.Feed(source, size, steps=5, structure="x") for size in (4, 2))
+    first, second = (sf.Feed(source, size, steps=20 // size, structure="x") for size in (4, 2))
     assert rows_of(first) + rows_of(islice(first, 1)) == stream[:24]
     second.load_state_dict(saved(first))
-    assert rows_of(second) == stream[24:30]
+    assert rows_of(second) + rows_of(second) == stream[24:60]
+    with pytest.warns(UserWarning, match="20 rows in the state and 10 here"):
+        sf.Feed(source, 2, steps=5).load_state_dict(saved(first))
 
     first, second = (sf.Feed(source, size, structure="x") for size in (4, 3))
     list(islice(first, 2))

@@ -175,3 +175,8 @@ def test_import_loads_no_optional_package():
     script = "import sys, samefeed; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"onnx", "onnxruntime", "torch", "cupy", "rich", "pandas"} & set(loaded)
+
+
+def test_a_constant_keeps_every_64_bit_integer():
+    numbers = [2**64 - 1, 2**63 + 1, 1]
+    assert sf.fill(np.empty(3, np.uint64), sf.Constant(numbers)).tolist() == numbers

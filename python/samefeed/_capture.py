@@ -5,7 +5,7 @@ from typing import Any
 from samefeed import _core
 from samefeed._errors import whole_number
 from samefeed._makers import DeviceMaker, Maker
-from samefeed._outputs import checked_outputs, shared_stream
+from samefeed._outputs import shared_stream
 from samefeed._schedule import Mark, Schedule
 
 # What each live graph reads or writes. A graph may outlast its feed, and holds only addresses.
@@ -21,7 +21,7 @@ def record(maker: Maker, schedule: Schedule, start: Mark, out: Any, stream: int 
             "fields or for data too large for the device; leave those out with structure="
         )
     slot = full_slot(schedule, start)
-    views = checked_outputs(out, maker.specs, slot[1], maker.device)
+    views = maker.checked(out, slot[1])
     if missing := [name for name in maker.specs if name not in views]:
         raise ValueError(f"capture needs a tensor for every field, but `out` lacks {missing}")
     if stream is None:

@@ -6,6 +6,7 @@ from samefeed import _core
 from samefeed._device import CPU, parse_device
 from samefeed._errors import whole_number
 from samefeed._field import STREAM_ELEMENTS, checked_values, stream_id
+from samefeed._machine import apply_environment
 from samefeed._outputs import writable_view, writing
 from samefeed._sources.subset import Stage
 from samefeed._values import Values
@@ -27,6 +28,7 @@ def fill(
     `out` is any writable contiguous tensor, and is filled where it lies. If `device` is given,
     a tensor that lies elsewhere is an error.
     """
+    apply_environment()
     view = writable_view(out, "out")
     if device is not None:
         wanted = parse_device(device, view.device.index)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ def set_num_threads(n: int) -> None:
 
 def build_info() -> dict[str, Any]:
     """The instruction set in use, the threads, whether CUDA was built, and the CUDA devices."""
+    apply_environment()
     return {
         "isa": _core.isa(),
         "threads": _core.num_threads(),
@@ -63,8 +65,14 @@ def host_memory() -> int:
 
 
 def configure() -> None:
-    """Applies the defaults and the environment, at import."""
+    """At import. A bad setting is left for first use, where a program can report it."""
     set_num_threads(_usable_cores())
+    with suppress(ValueError):
+        apply_environment()
+
+
+@cache
+def apply_environment() -> None:
     cap = os.environ.get("SAMEFEED_POOL_BYTES") or str(min(host_memory() // 8, 2 << 30))
     if not cap.isdecimal():
         raise ValueError(f"SAMEFEED_POOL_BYTES must be a number of bytes, not {cap!r}")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,24 @@ Batch = dict[Name, Any]
 class Maker(ABC):
     make: Callable[[Slot], Batch]
 
-    def __init__(self, specs: Mapping[Name, Spec], target: Target, device: Device) -> None:
-        self.specs, self.target, self.device = specs, target, device
+    def __init__(
+        self, source: Source, specs: Mapping[Name, Spec], target: Target, device: Device
+    ) -> None:
+        self.source, self.specs, self.target, self.device = source, specs, target, device
+
+    @cached_property
+    def _source_bounds(self) -> dict[tuple[int, int], Name]:
+        return {view.bounds: name for name, view in self.source._read_from()}
+
+    def checked(self, out: Any, rows: int) -> dict[Name, View]:
+        return checked_outputs(out, self.specs, rows, self.device, self._source_bounds)
 
     def make_all(self, slots: Iterable[Slot]) -> Iterator[Batch]:
         return map(self.make, slots)
 
     def make_into(self, slot: Slot, out: Any) -> Batch:
         """Fields that `out` leaves out get new tensors."""
-        return self.write(slot, out, checked_outputs(out, self.specs, slot[1], self.device))
+        return self.write(slot, out, self.checked(out, slot[1]))
 
     @abstractmethod
     def write(self, slot: Slot, out: Batch, views: Mapping[Name, View]) -> Batch: ...
@@ -38,7 +47,7 @@ class HostMaker(Maker):
     def __init__(
         self, source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
     ) -> None:
-        super().__init__(specs, target, CPU)
+        super().__init__(source, specs, target, CPU)
         self.parts = source._parts(specs, order, CPU)
         makers = [part.array_maker(specs) for part in self.parts]
         self._make_arrays = makers[0] if len(makers) == 1 else partial(_joined, makers, specs)
@@ -85,7 +94,7 @@ class DeviceMaker(Maker):
     def __init__(
         self, source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
     ) -> None:
-        super().__init__(specs, target, target.device)
+        super().__init__(source, specs, target, target.device)
         self.resident = {name: spec for name, spec in specs.items() if not spec.host}
         hosted = {name: spec for name, spec in specs.items() if spec.host}
         self.parts = source._parts(self.resident, order, self.device)

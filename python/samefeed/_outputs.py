@@ -29,8 +29,13 @@ def writable_view(tensor: Any, what: str) -> View:
 
 
 def checked_outputs(
-    out: Any, specs: Mapping[Name, Spec], rows: int, device: Device
+    out: Any,
+    specs: Mapping[Name, Spec],
+    rows: int,
+    device: Device,
+    sources: Mapping[tuple[int, int], Name],
 ) -> dict[Name, View]:
+    """`sources` has the bounds of the memory that the batch is read from."""
     if not isinstance(out, Mapping):
         raise TypeError(f"out must map field names to tensors, but is a {type(out).__name__}")
     views = {}
@@ -50,6 +55,13 @@ def checked_outputs(
     for (start, size, name), (next_start, _, next_name) in pairwise(placed):
         if start + size > next_start:
             raise ValueError(f"out[{name}] and out[{next_name}] overlap; give each its own memory")
+    for start, size, name in placed:
+        for (low, high), source in sources.items():
+            if low < start + size and start < high:
+                raise ValueError(
+                    f"out[{name}] lies in the source's array {source!r}, which it would overwrite; "
+                    "give it its own memory"
+                )
     return views
 
 

@@ -1,5 +1,6 @@
 """How far a feed's loops have come, and the checkpoint that says so."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,10 +60,11 @@ class Progress:
 
     def state(self) -> dict[str, Any]:
         mark = self._schedule.after(self.start, self._received)
-        return {"version": _VERSION, **mark._asdict(), "fingerprint": self._fingerprint()}
+        set_up = {"epoch_rows": self._schedule.end, "fingerprint": self._fingerprint()}
+        return {"version": _VERSION, **mark._asdict(), **set_up}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        keys = ("version", "fingerprint", *Mark._fields)
+        keys = ("version", "epoch_rows", "fingerprint", *Mark._fields)
         if isinstance(state, Mapping) and state.get("version", _VERSION) != _VERSION:
             raise ValueError(
                 f"the state has version {state['version']!r}, and this samefeed reads version "
@@ -83,6 +85,15 @@ class Progress:
             )
         mark = Mark(*(whole_number(f"the state's {key}", state[key]) for key in Mark._fields))
         whole_number("the state's epoch", mark.epoch, bits=63)
+        if state["epoch_rows"] != self._schedule.end:
+            warnings.warn(
+                f"an epoch has {state['epoch_rows'] or 'endless'} rows in the state and "
+                f"{self._schedule.end or 'endless'} here, so rows may be repeated or left out; "
+                "keep steps * batch_size * world as it was",
+                stacklevel=3,
+            )
+        if self._schedule.short_rows(mark) != self._schedule.short_rows(Mark(0)):
+            self._schedule.warn_of_empty_batches(mark)
         used_up = mark.row > 0 and self._schedule.steps_after(mark) == 0
         self._go_to(self._schedule.start_of(mark.epoch + 1) if used_up else mark)
 

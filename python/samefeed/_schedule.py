@@ -57,7 +57,8 @@ class Schedule:
                 )
             rows += -rows % self.stride
         ends = (rows, None if self.steps is None else self.steps * self.stride)
-        self._end = min((end for end in ends if end is not None), default=None)
+        # The positions in an epoch.
+        self.end = min((end for end in ends if end is not None), default=None)
         self.length = self.steps_after(Mark(0))
         self.native = _core.Order(
             ORDERS.index(kind),
@@ -67,7 +68,7 @@ class Schedule:
             self.subset.stages,
             self.block_shape,
         )
-        self._warn_of_empty_batches()
+        self.warn_of_empty_batches(Mark(0))
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -77,8 +78,8 @@ class Schedule:
         whole_blocks = (self.rows or 0) // self.order.rows
         return self.order.rows, min(self.order.span, max(whole_blocks, 1))
 
-    def _warn_of_empty_batches(self) -> None:
-        left, world = self.short_rows(Mark(0)), self.shard[1]
+    def warn_of_empty_batches(self, mark: Mark) -> None:
+        left, world = self.short_rows(mark), self.shard[1]
         if 0 < left < world:
             warnings.warn(
                 f"the last step has {left} rows for {world} ranks, so ranks from {left} up get a "
@@ -102,16 +103,16 @@ class Schedule:
 
     def steps_after(self, mark: Mark) -> int | None:
         """Until the epoch ends; None if it never does."""
-        if self._end is None:
+        if self.end is None:
             return None
-        whole, left = divmod(max(self._end - mark.row, 0), self.stride)
+        whole, left = divmod(max(self.end - mark.row, 0), self.stride)
         return whole + (left > 0 and self.last != "drop")
 
     def short_rows(self, mark: Mark) -> int:
         """The rows of the epoch's last step over all ranks, if that step is short; else 0."""
-        if self._end is None or self.last != "short":
+        if self.end is None or self.last != "short":
             return 0
-        return max(self._end - mark.row, 0) % self.stride
+        return max(self.end - mark.row, 0) % self.stride
 
     def slot(self, mark: Mark, steps: int) -> Slot:
         """The batch `steps` after `mark`, which must be within the epoch."""
@@ -121,9 +122,9 @@ class Schedule:
         if self._windows:
             return self._offset, self.batch_size, step, epoch
         first, count = first_row + row + self._offset, self.batch_size
-        if self._end is not None and self._end - row < self.stride and self.last == "short":
+        if self.end is not None and self.end - row < self.stride and self.last == "short":
             rank, world = self.shard
-            each, extra = divmod(self._end - row, world)
+            each, extra = divmod(self.end - row, world)
             first, count = first_row + row + rank * each + min(rank, extra), each + (rank < extra)
         if self.rows is None:
             rows_in_stream, steps_in_stream = self._stream_ends

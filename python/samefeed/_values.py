@@ -189,6 +189,11 @@ class Constant(Values):
 
     def _checked_arguments(self) -> tuple[Any, ...]:
         array = np.array(np.asarray(self.value), order="C")
+        if array.dtype == np.float64 and isinstance(self.value, list | tuple) and array.size:
+            # NumPy makes floats of a list with integers on both sides of 2**63.
+            given = np.array(self.value, object)
+            if all(isinstance(each, int) and each >= 0 for each in given.flat):
+                array = given.astype(np.uint64)
         dtype = from_numpy(array.dtype)
         if dtype.code is None:
             raise TypeError(

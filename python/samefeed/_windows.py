@@ -33,7 +33,7 @@ class _ViewMaker(Maker):
         order: _core.Order,
         check: Callable[[], None],
     ) -> None:
-        super().__init__(copier.specs, copier.target, copier.device)
+        super().__init__(copier.source, copier.specs, copier.target, copier.device)
         self._copier, self._views, self._order, self._check = copier, views, order, check
         self._arrays = {n: _as_array(view) for n, view in views.items() if view.device == CPU}
         self._row_bytes = {n: prod(v.shape[1:]) * v.dtype.itemsize for n, v in views.items()}

@@ -11,6 +11,7 @@ import numpy as np
 
 from samefeed import _core
 from samefeed._device import CPU, Device
+from samefeed._dtypes import from_numpy, whole_range
 from samefeed._extras import is_instance
 from samefeed._public import public
 from samefeed._sources.base import Name, Part, Source, Spec
@@ -36,13 +37,13 @@ class Arrays(Source):
                 raise ValueError("the DataFrame has several columns of one name; rename them")
         elif isinstance(arrays, tuple | list):
             named = dict(enumerate(arrays))
-            self._structure = tuple(named)
+            self._structure = getattr(arrays, "_make", tuple)(named)
         else:
             named, self._structure = {0: arrays}, 0
         if not named:
             raise ValueError("Arrays needs at least one array")
 
-        self._arrays = {name: _as_array(name, array) for name, array in named.items()}
+        self._arrays = {name: as_array(name, array) for name, array in named.items()}
         self._columns = {name: _column(name, array) for name, array in self._arrays.items()}
         lengths = {name: view.shape[0] for name, view in self._columns.items()}
         if len(set(lengths.values())) > 1:
@@ -102,6 +103,9 @@ class Arrays(Source):
         }
         return {name: ready[name] for name in specs} if len(ready) == len(specs) else None
 
+    def _read_from(self) -> list[tuple[Name, View]]:
+        return [*self._columns.items(), *((key[0], view) for key, view in self._uploads.items())]
+
     def __getstate__(self) -> dict[str, Any]:
         return {
             "arrays": {n: store_array(a, self._columns[n]) for n, a in self._arrays.items()},
@@ -121,12 +125,14 @@ def _let_go(device: Device, arrays: object) -> None:
         device.synchronize()
 
 
-def _as_array(name: Name, given: Any) -> Any:
+def as_array(name: Name, given: Any) -> Any:
     """Something that `view_of` reads, and whose memory its owner can no longer move."""
+    if is_instance(given, "numpy.ma", "MaskedArray") and given.mask.flatten().view(bool).any():
+        raise ValueError(f"array {name!r} has masked values; fill them first, with .filled()")
     if is_instance(given, "torch", "Tensor"):
         return _pinned_in_place(given.detach().resolve_conj().resolve_neg())
     if is_instance(given, "pandas", "DataFrame") or is_instance(given, "pandas", "Series"):
-        given = given.to_numpy()
+        given = _from_pandas(name, given)
     elif isinstance(given, list | tuple | range):
         try:
             given = np.array(given)
@@ -139,6 +145,25 @@ def _as_array(name: Name, given: Any) -> Any:
     return given
 
 
+def _from_pandas(name: Name, given: Any) -> Any:
+    """pandas turns integers into floats beside a missing value or a float column."""
+    array = given.to_numpy()
+    if array.dtype.kind != "f":
+        return array
+    least, most = whole_range(from_numpy(array.dtype))
+    for label, column in given.items() if given.ndim == 2 else [(name, given)]:
+        if column.dtype.kind not in "iu" or column.empty:
+            continue
+        if column.isna().any():
+            raise ValueError(f"column {label!r} has missing values; fill them, with .fillna()")
+        if int(column.min()) < least or int(column.max()) > most:
+            raise ValueError(
+                f"column {label!r} has integers that {array.dtype} would round; give it to Arrays "
+                "as an array of its own"
+            )
+    return array
+
+
 def _pinned_in_place(tensor: Any) -> Any:
     if tensor.device.type == "cpu" and tensor.layout == sys.modules["torch"].strided:
         # Exporting to NumPy makes torch refuse to reallocate the storage.
@@ -148,13 +173,11 @@ def _pinned_in_place(tensor: Any) -> Any:
 
 
 def _column(name: Name, array: Any) -> View:
-    if is_instance(array, "numpy.ma", "MaskedArray") and array.mask.any():
-        raise ValueError(f"array {name!r} has masked values; fill them first, with .filled()")
     view = view_of(array, f"array {name!r}")
     if view.dtype.numpy.hasobject:
         raise TypeError(
             f"array {name!r} holds Python objects (ragged rows, strings or mixed columns); "
-            "convert it to one numeric dtype, or to fixed-width text with astype(str)"
+            "convert it to one numeric dtype, or to fixed-width text with np.array(..., dtype=str)"
         )
     if not view.shape:
         raise ValueError(f"array {name!r} is a scalar; it needs an axis of rows")

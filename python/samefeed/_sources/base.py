@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 from samefeed import _core
@@ -83,6 +84,10 @@ class Source(ABC):
         """The whole of these fields, if they already lie on `device` as batches would."""
         return None
 
+    def _read_from(self) -> list[tuple[Name, View]]:
+        """What batches are read from, and so must not be written to."""
+        return []
+
     def _check(self) -> None:  # noqa: B027
         """Raises if the memory behind `_views` can no longer be read."""
 
@@ -119,7 +124,7 @@ class Source(ABC):
 
     def split(self: _Self, fraction: float, seed: int = 0) -> tuple[_Self, _Self]:
         """Two disjoint random parts. The first has `fraction` of the rows, rounded to nearest."""
-        if not 0 <= fraction <= 1:
+        if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
             raise ValueError(f"split's fraction must be from 0 to 1, not {fraction!r}")
         cut = min(round(len(self) * fraction), len(self))
         mixed = self._with(self._subset.shuffled(whole_number("split's seed", seed, bits=64)))

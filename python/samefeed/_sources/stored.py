@@ -1,6 +1,7 @@
 """An array's form in a pickle. A memory map travels as its path, not as its contents."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,21 @@ from samefeed._sources.columns import IN_ORDER, gather_plan
 from samefeed._targets import View
 from samefeed._targets.buffer import device_buffer
 
+_SAMPLED = 128  # elements, roughly
+
 
 def store_array(array: Any, view: View) -> tuple[str, Any]:
     whole = array
     while isinstance(getattr(whole, "base", None), np.ndarray):
         whole = whole.base
-    # A copy-on-write map may differ from its file, and a deleted file cannot be opened again.
-    if isinstance(whole, np.memmap) and whole.mode != "c" and os.path.exists(whole.filename or ""):
+    # A copy-on-write map may differ from its file.
+    if isinstance(whole, np.memmap) and whole.mode != "c" and whole.filename:
         start = whole.offset + view.pointer - whole.ctypes.data
-        return "map", (str(whole.filename), start, array.dtype, view.shape, view.strides)
+        layout = (start, array.dtype, view.shape, view.strides)
+        stored = (str(whole.filename), "r+" if view.writable else "r", *layout, _sample(array))
+        with suppress(OSError):  # the file was deleted or replaced, and only the map has the data
+            restore_array("map", stored)
+            return "map", stored
     frameworks = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
     if any(is_instance(array, *kind) for kind in frameworks):
         return "array", array
@@ -29,11 +36,24 @@ def store_array(array: Any, view: View) -> tuple[str, Any]:
 def restore_array(form: str, stored: Any) -> Any:
     if form == "array":
         return stored
-    path, start, dtype, shape, strides = stored
+    path, mode, start, dtype, shape, strides, sample = stored
+    if os.path.getsize(path) == 0:  # NumPy would lengthen it
+        raise OSError(f"{path} is empty, but once held {dtype}{list(shape)}")
     try:
-        return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), start, strides)
+        array = np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), start, strides)
     except (TypeError, ValueError) as error:
         raise OSError(f"{path} is too short for the {dtype}{list(shape)} it once held") from error
+    if _sample(array) != sample:
+        raise OSError(f"{path} has changed since it was pickled; map it anew")
+    return array
+
+
+def _sample(array: Any) -> bytes:
+    """Tells one file's data from another's without reading it all, wherever it was copied."""
+    from hashlib import sha256
+
+    picked = array.flat[:: array.size // _SAMPLED | 1]
+    return sha256(picked.tobytes()).digest()
 
 
 def host_copy(view: View) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 from samefeed._device import parse_device
 from samefeed._errors import one_of
+from samefeed._machine import apply_environment
 from samefeed._targets.base import Target
 from samefeed._targets.cupy import CupyTarget
 from samefeed._targets.numpy import NumpyTarget
@@ -21,6 +22,7 @@ _READERS = (*(target.view for target in _TARGETS.values()), protocol_view)
 
 
 def make_target(to: str, device: Any) -> Target:
+    apply_environment()
     kind = _TARGETS[one_of("target", to, _TARGETS)]
     place = parse_device(device)
     place.check()

@@ -30,6 +30,15 @@ class View:
         return self.size * self.dtype.itemsize
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """The lowest address that it touches, and the one past the highest."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        start = self.pointer + sum(reach for reach in reaches if reach < 0)
+        return start, start + sum(map(abs, reaches)) + self.dtype.itemsize
+
+    @property
     def contiguous(self) -> bool:
         dense = byte_strides(self.shape, self.dtype)
         pairs = zip(self.shape, self.strides, dense, strict=True)

@@ -15,6 +15,7 @@ from samefeed._extras import is_instance, require
 from samefeed._feed import Feed
 from samefeed._public import public
 from samefeed._sources import Arrays
+from samefeed._sources.arrays import as_array
 from samefeed._targets.ort import C_MODULE, OrtTarget
 from samefeed.compat._resident import make_resident
 
@@ -230,11 +231,11 @@ def _with_gpu_as_cuda(device: Any) -> Any:
 
 
 def _named_arrays(features: Any, labels: Any, weights: Any) -> dict[str, Array]:
-    arrays = {"X": _dense(features), "y": _dense(labels)}
+    arrays = {"X": _dense("X", features), "y": _dense("y", labels)}
     if arrays["y"].ndim == 1:
         arrays["y"] = arrays["y"].reshape(-1, 1)
     if weights is not None:
-        weights = _dense(weights)
+        weights = _dense("sample_weight", weights)
         if weights.shape[:1] != (weights.size,):
             raise ValueError(
                 f"sample_weight must have one number for each row, not shape {weights.shape}"
@@ -243,8 +244,10 @@ def _named_arrays(features: Any, labels: Any, weights: Any) -> dict[str, Array]:
     return arrays
 
 
-def _dense(given: Any) -> Array:
+def _dense(name: str, given: Any) -> Array:
     """As ONNX Runtime reads memory. Copied only if it is not so already."""
-    array = np.asarray(given)
+    if given is None:
+        raise TypeError(f"{name} must be an array, not None")
+    array = np.asarray(as_array(name, given))
     native = None if array.dtype.isnative else array.dtype.newbyteorder("=")
     return np.require(array, native, ["C_CONTIGUOUS", "ALIGNED"])
