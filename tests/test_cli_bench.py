@@ -317,7 +317,14 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_it_cleanly(tmp_path):
     ours, theirs = pty.openpty()
     command = [*SAMEFEED, "bench", save(relu(), tmp_path), "--json", "--steps", "999999995"]
     environment = {**os.environ, "TERM": "xterm"}
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment)
+    child = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=environment,
+        # A shell's background job starts with the signal ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     os.close(theirs)
     try:
         shown = b""
