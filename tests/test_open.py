@@ -87,7 +87,6 @@ def test_hdf5_groups_links_and_odd_layouts(tmp_path):
     with h5py.File(tmp_path / "DATA.HDF5", "w", userblock_size=512) as file:
         file["train/x"] = DATA["x"]
         file["soft"] = h5py.SoftLink("/train/x")
-        file["dangling"] = h5py.SoftLink("/nowhere")
         file["external"] = h5py.ExternalLink("other.h5", "far")
         file.create_dataset("unwritten", (ROWS,), "i4", fillvalue=7)
         file.create_dataset("vectors", (ROWS,), "(4,8)f4")[...] = DATA["x"]
@@ -210,3 +209,48 @@ def test_entries_of_other_lengths_are_all_listed(tmp_path, form):
 def test_bad_arguments(tmp_path, options, kind, message):
     with pytest.raises(kind, match=message):
         sf.open(chunked(tmp_path / "data"), **options)
+
+
+def test_a_group_in_another_file_is_entered(tmp_path):
+    with h5py.File(hdf5(tmp_path / "other.h5"), "a") as file:
+        file["back"] = h5py.ExternalLink("data.h5", "/")
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["train"] = h5py.ExternalLink("other.h5", "/")
+    holds(sf.open(tmp_path / "data.h5"), {f"train/{name}": DATA[name] for name in DATA})
+    with pytest.raises(ValueError, match=r"'train' is a group.*train/x"):
+        sf.open(tmp_path / "data.h5", ["train"])
+
+
+@pytest.mark.parametrize("stems", ["img_0 img_1 mask_0 mask_1", "0 1 labels", "x1 y1"])
+def test_a_folder_of_several_kinds_is_not_guessed_at(tmp_path, stems):
+    with pytest.raises(ValueError, match=r"several kinds.*fields="):
+        sf.open(field_folder(tmp_path / "d", dict.fromkeys(stems.split(), DATA["y"])))
+
+
+def test_a_lone_file_in_a_folder_is_a_field(tmp_path):
+    holds(sf.open(field_folder(tmp_path / "d", {"cifar10": DATA["x"]})), {"cifar10": DATA["x"]})
+
+
+def test_labels_beside_numbered_samples_are_no_sample(tmp_path):
+    folder = field_folder(tmp_path / "d", dict(zip(["0", "1", "labels"], DATA["x"], strict=False)))
+    with pytest.warns(UserWarning, match="labels.npy"):
+        holds(sf.open(folder, ["d"]), {"d": DATA["x"][:2]})
+
+
+def test_a_stray_npy_does_not_hide_polygraphy_files(tmp_path):
+    np.save(tmp_path / "mean", DATA["y"])
+    (tmp_path / "about.json").write_text('{"classes": 10}')
+    holds(sf.open(tmp_path), {"mean": DATA["y"]})
+    WRITERS["polygraphy"](tmp_path / "about.json", {"x": DATA["x"][:3]})
+    with pytest.raises(ValueError, match="holds both"):
+        sf.open(tmp_path)
+    holds(sf.open(tmp_path, ["x"]), {"x": DATA["x"][:3]})
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [([[0.5, 2], [1, 2]], "f8"), ([[1, 2], [0.5, 2]], "f8"), ([[1, 2], [2**64 - 1, 1]], "u8")],
+)
+def test_plain_numbers_share_a_dtype_that_keeps_them(tmp_path, rows, dtype):
+    (tmp_path / "a").write_text("[" + ",".join(f'{{"x": {row}}}' for row in rows) + "]")
+    holds(sf.open(tmp_path / "a"), {"x": np.array(rows, dtype)})

@@ -7,6 +7,7 @@ import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -56,7 +57,7 @@ def test_what_is_no_table(tmp_path):
 @pytest.mark.parametrize("form", ["contiguous", "npz", "compressed npz", "folder"])
 def test_objects_are_refused_unless_left_out(tmp_path, form):
     path = WRITERS[form](tmp_path / "data", {**SMALL, "words": np.array(["a"] * 9, object)})
-    with pytest.raises(ValueError, match=r"data.*words.*objects"):
+    with pytest.raises(ValueError, match=r"data.*words.*objects.*fields="):
         sf.open(path)
     assert read(path, fields=["y"])[0]["y"].tolist() == list(range(9))
 
@@ -177,3 +178,83 @@ _ENTRY = st.fixed_dictionaries(
 @given(st.dictionaries(st.sampled_from(["x", "y", "__metadata__"]), _ENTRY | _JUNK))
 def test_fuzzed_safetensors_headers(tmp_path, header):
     reads_or_is_named(with_header(tmp_path / "fuzzed", header, bytes(16)))
+
+
+@pytest.mark.parametrize("fault", ["damaged", "external", "soft", "latin-1"])
+def test_an_unreadable_hdf5_entry_is_named_unless_left_out(tmp_path, fault):
+    path, name = hdf5(tmp_path / "data", SMALL), "bad"
+    with h5py.File(path, "a") as file:
+        if fault == "damaged":
+            file["bad"] = SMALL["y"]
+            header = h5py.h5o.get_info(file["bad"].id).addr
+        elif fault == "latin-1":
+            file[b"bad\xf6"], name = SMALL["y"], "bad\\xf6"
+        else:
+            file["bad"] = h5py.SoftLink("/no") if fault == "soft" else h5py.ExternalLink("no", "x")
+    if fault == "damaged":
+        data = bytearray(path.read_bytes())
+        data[header + 32] ^= 255
+        path.write_bytes(data)
+    for fields in (None, [name]):
+        with pytest.raises(OSError, match=r"entry 'bad.* cannot be read"):
+            sf.open(path, fields)
+    assert read(path, fields=["y"])[0]["y"].tolist() == list(range(9))
+
+
+def test_a_virtual_dataset_without_its_source(tmp_path):
+    part, layout = hdf5(tmp_path / "part.h5", SMALL), h5py.VirtualLayout((9,), "i8")
+    layout[:] = h5py.VirtualSource("part.h5", "y", (9,))
+    with h5py.File(tmp_path / "data", "w") as file:
+        file.create_virtual_dataset("y", layout)
+    assert read(tmp_path / "data")[0]["y"].tolist() == list(range(9))
+    hdf5(part, {})
+    with pytest.raises(OSError, match=r"'y' in .*part.h5, is missing"):
+        sf.open(tmp_path / "data")
+    part.unlink()
+    with pytest.raises(OSError, match=r"'part.h5' is missing"):
+        sf.open(tmp_path / "data")
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_hdf5_storage_that_is_cut_is_not_read_as_zeros(tmp_path, external):
+    path, raw = tmp_path / "data", tmp_path / "raw"
+    layout = {"external": [(str(raw), 0, 2**30)]} if external else {"chunks": (8, 4, 8)}
+    hdf5(path, {"x": DATA["x"]}, **layout)
+    with sf.open(path, memory=1 << 16) as source:
+        feed = sf.Feed(source, 8)
+        assert np.array_equal(feed[0]["x"], DATA["x"][:8])
+        os.truncate(raw if external else path, 12_000)
+        with pytest.raises(OSError, match="cut short"):
+            feed[20]
+    with pytest.raises(OSError, match=r"cut short|truncated"):
+        sf.open(path)
+
+
+def test_tensors_that_overlap(tmp_path):
+    header = {
+        name: {"dtype": "U8", "shape": [4], "data_offsets": [start, start + 4]}
+        for name, start in (("a", 3), ("b", 0))
+    }
+    with pytest.raises(ValueError, match="'b' and 'a' overlap"):
+        sf.open(with_header(tmp_path / "bad", header, bytes(8)))
+
+
+@pytest.mark.parametrize("name", ["1.json", "1.npy"])
+def test_a_file_that_is_replaced_while_open(tmp_path, name):
+    for folder, value in ((tmp_path / "old", 1), (tmp_path / "new", 2)):
+        if name == "1.npy":
+            field_folder(folder, {"0": value, "1": value})
+        else:
+            folder.mkdir()
+            (folder / name).write_text(json.dumps([{"x": value}] * 2))
+    feed = sf.Feed(sf.open(tmp_path / "old"))
+    (tmp_path / "new" / name).replace(tmp_path / "old" / name)
+    with pytest.raises(OSError, match=f"{name} has changed"):
+        feed[1]
+
+
+@pytest.mark.parametrize("numbers", [[2**64 - 1, -1], [2**53 + 1, 0.5]])
+def test_plain_numbers_are_never_rounded(tmp_path, numbers):
+    (tmp_path / "a").write_text(json.dumps({"x": numbers}))
+    with pytest.raises(ValueError, match="whole number"):
+        sf.open(tmp_path / "a")

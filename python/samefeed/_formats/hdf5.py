@@ -7,6 +7,7 @@ from typing import Any
 
 from samefeed._dtypes import Array
 from samefeed._extras import require
+from samefeed._formats.hdf5_storage import Storage
 from samefeed._formats.table import Chunked, Decoder, Mapped, MappedFile, Request, Table
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -33,17 +34,55 @@ class Hdf5Table(Table):
         with _reading(str(request.path)):
             # Whole chunks are read and kept by our caller, so HDF5's own cache would only add.
             self._file = self._h5py.File(request.path, "r", rdcc_nbytes=0)
-            names = request.names or []
-            found = self._datasets(names)
-            if not names or len(found) < len(set(names)):
-                links: list[str] = []
-                self._file.id.links.visit(lambda name: links.append(name.decode(errors="replace")))
-                found |= self._datasets(links)
-            self.shapes = {n: (*(d.shape or ()), *d.dtype.shape) for n, d in found.items()}
+        self.shapes = {}
+        self.unreadable: dict[str, OSError | ValueError] = {}
+        try:
+            with _reading(str(request.path)):
+                self._find(request.names or [])
+        except BaseException:
+            self.close()
+            raise
 
-    def _datasets(self, names: list[str]) -> dict[str, Any]:
-        found = ((name, self._file.get(name)) for name in names)
-        return {name: item for name, item in found if isinstance(item, self._h5py.Dataset)}
+    def _find(self, names: list[str]) -> None:
+        for name in names:
+            if self._is_linked(name) and (group := self._add(name, name)) is not None:
+                members = [f"{name.rstrip('/')}/{member}" for member in group]
+                self.unreadable[name] = ValueError(
+                    f"{self._request.path}: {name!r} is a group, not a dataset; name datasets in "
+                    f"it, which holds {members!r:.300}"
+                )
+        if not names or not all(name in self.shapes for name in names):
+            self._add_all(self._file["/"], b"", ())
+
+    def _is_linked(self, name: str) -> bool:
+        """A link on the way may be broken, which is for `_add` to report."""
+        try:
+            return name in self._file
+        except (OSError, RuntimeError, KeyError, ValueError):
+            return True
+
+    def _add_all(self, group: Any, prefix: bytes, above: tuple[Any, ...]) -> None:
+        links: list[bytes] = []
+        group.id.links.visit(links.append)
+        above = (*above, group.id.fileno)
+        for link in (prefix + link for link in links):
+            inner = self._add(link.decode(errors="backslashreplace"), link)
+            if inner is not None and inner.id.fileno not in above:  # `visit` stays in one file
+                self._add_all(inner, link + b"/", above)
+
+    def _add(self, name: str, link: str | bytes) -> Any:
+        """Notes a dataset's shape, or why it has none. A group is given back."""
+        try:
+            with _reading(f"{self._request.path}, entry {name!r}"):
+                item = self._file[link]
+                if isinstance(item, self._h5py.Dataset):
+                    if isinstance(link, bytes) and name.encode() != link:
+                        raise ValueError("its name is not UTF-8; rename it")
+                    self.shapes[name] = (*(item.shape or ()), *item.dtype.shape)
+        except OSError as error:
+            self.unreadable[name] = OSError(str(error))
+            return None
+        return item if isinstance(item, self._h5py.Group) else None
 
     def column(self, name: str) -> Mapped | Chunked:
         what, shape = f"{self._request.path}, dataset {name!r}", self.shapes[name]
@@ -87,6 +126,7 @@ class _Chunks(Decoder):
         # The low-level calls, since Dataset.read_direct costs more than a small chunk's decoding.
         self._dataset, self._space = dataset.id, dataset.id.get_space()
         self._row_shape, self._new_space = dataset.shape[1:], h5py.h5s.create_simple
+        self._storage = Storage(dataset)
         self._type = h5py.h5t.py_create(dataset.dtype.newbyteorder("="))
 
     def decode(self, first: int, outs: Mapping[str, Array]) -> None:
@@ -97,3 +137,4 @@ class _Chunks(Decoder):
         with _reading(f"{self._what}, rows {first} to {first + len(out) - 1},"):
             self._space.select_hyperslab((first, *(0 for _ in self._row_shape)), shape)
             self._dataset.read(self._new_space(shape), self._space, out, self._type)
+            self._storage.check(first, first + len(out))

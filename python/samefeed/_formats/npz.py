@@ -52,7 +52,13 @@ class NpzTable(Table):
             if request.names and set(request.names) <= set(members):
                 members = {name: members[name] for name in request.names}
             self._members = members
-            self._headers = {name: self._header(archive, name) for name in members}
+            self._headers: dict[str, Header] = {}
+            self.unreadable: dict[str, ValueError] = {}
+            for name in members:
+                try:
+                    self._headers[name] = self._header(archive, name)
+                except ValueError as error:
+                    self.unreadable[name] = ValueError(str(error))
         except BaseException:
             self.close()
             raise

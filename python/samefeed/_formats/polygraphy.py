@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,14 +37,16 @@ def saved_feeds(path: FilePath) -> Generator[SavedFeed, None, None]:
             yield _feed(stream, what)
 
 
-def locate_feeds(path: FilePath) -> list[tuple[int, int]]:
-    """The first byte of each feed, and the one after its last. No array is decoded."""
+def locate_feeds(
+    path: FilePath, note: Callable[[dict[str, Any]], None] = lambda entries: None
+) -> list[tuple[int, int]]:
+    """The first byte of each feed, and the one after its last. `note` sees its raw entries."""
     ranges = []
     with open(path, "rb") as file:
         stream = JsonStream(file)
         for what in _feeds_in(stream, path):
             start = stream.tell()
-            _entries(stream, what)
+            note(_entries(stream, what))
             ranges.append((start, stream.tell()))
     return ranges
 

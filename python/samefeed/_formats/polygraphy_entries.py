@@ -1,5 +1,6 @@
 """One input of a Polygraphy file: a NumPy, torch or legacy entry, or plain JSON numbers."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from samefeed._formats.torch_save import saved_tensor
 
 _TAG, _LEGACY_TAG = "polygraphy_class", "__polygraphy_encoded_"
 _PAYLOAD_OF = {"ndarray": "array", "Tensor": "tensor"}
+_EXACT_IN_FLOAT = 2.0**53
 _LATIN_1_STARTS = (npy.MAGIC.decode("latin-1"), small_zip.MAGIC.decode("latin-1"))
 
 
@@ -58,7 +60,36 @@ def _plain(value: Any) -> Array:
         raise ValueError("its lists have unequal lengths; pad them") from None
     if array.dtype.hasobject:
         raise ValueError("it has a whole number that does not fit in 64 bits")
+    if array.dtype.kind == "f" and (np.abs(array) >= _EXACT_IN_FLOAT).any():
+        numbers = np.array(value, object).ravel().tolist()
+        if not any(isinstance(number, float) for number in numbers):
+            if min(numbers) < 0:
+                raise ValueError("its whole numbers fit neither int64 nor uint64")
+            return np.array(value, np.uint64)
+        if any(isinstance(number, int) and float(number) != number for number in numbers):
+            raise ValueError("it has fractions, and a whole number that float64 would round")
     return array
+
+
+class PlainDtypes:
+    """JSON does not tell 1 from 1.0, so an input of plain numbers gets one dtype for all feeds."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, set[str]] = {}
+
+    def note(self, entries: dict[str, Any]) -> None:
+        for name, entry in entries.items():
+            with suppress(ValueError):  # raised when its feed is read
+                kind = "saved" if isinstance(entry, dict) else _plain(entry).dtype.kind
+                self._kinds.setdefault(name, set()).add(kind)
+
+    def widened(self, name: str, array: Array) -> Array:
+        """As it is if a value would change."""
+        kinds = self._kinds[name]
+        if len(kinds) == 1 or "saved" in kinds:
+            return array
+        wide = array.astype("f8" if "f" in kinds else "u8" if "u" in kinds else "i8")
+        return wide if array.dtype == wide.dtype or wide.tolist() == array.tolist() else array
 
 
 def _only_numbers(value: Any) -> bool:

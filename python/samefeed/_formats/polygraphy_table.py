@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from samefeed._dtypes import Array
 from samefeed._formats.listing import files_in
 from samefeed._formats.polygraphy import locate_feeds, looks_like, read_feed
-from samefeed._formats.samples import SampleTable
+from samefeed._formats.polygraphy_entries import PlainDtypes
+from samefeed._formats.samples import SampleTable, unchanged, version_of
 from samefeed._formats.table import Request
 
 
@@ -18,16 +19,20 @@ class PolygraphyTable(SampleTable):
 
     def __init__(self, request: Request) -> None:
         paths = files_in(request.path, ".json") if request.path.is_dir() else [request.path]
+        self._versions = {path: version_of(path) for path in paths}
+        self._plain = PlainDtypes()
         self._feeds = [
             (path, index, byte_range)
             for path in paths
-            for index, byte_range in enumerate(locate_feeds(path))
+            for index, byte_range in enumerate(locate_feeds(path, self._plain.note))
         ]
         self.describe(len(self._feeds))
 
     def sample(self, row: int) -> Mapping[str, Array]:
         path, _, byte_range = self._feeds[row]
-        return read_feed(path, byte_range)
+        with unchanged(path, self._versions[path]):
+            feed = read_feed(path, byte_range)
+        return {name: self._plain.widened(name, array) for name, array in feed.items()}
 
     def place_of(self, row: int) -> str:
         path, index, _ = self._feeds[row]

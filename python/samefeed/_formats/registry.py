@@ -20,11 +20,13 @@ _FORMATS: dict[str, type[Table]] = {
 }
 
 
-def open_table(path: Path, names: list[str] | None, chunk_bytes: int) -> Table:
+def open_table(
+    path: Path, names: list[str] | None, chunk_bytes: int, hints: tuple[str, ...] = ()
+) -> Table:
     folder = path.is_dir()
     if not folder and path.exists() and not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, which cannot seek; save it to a file")
-    request = Request(path, b"" if folder else head_of(path)[0], names, chunk_bytes)
+    request = Request(path, b"" if folder else head_of(path)[0], names, chunk_bytes, hints)
     for kind in _FORMATS.values():
         if kind.recognizes(request):
             return kind(request)

@@ -1,6 +1,7 @@
 """safetensors, mapped. Its own package hands out copies, and does not say where they came from."""
 
 import json
+from itertools import pairwise
 from math import prod
 from typing import Any, TypeGuard
 
@@ -47,6 +48,13 @@ class SafetensorsTable(Table):
         for name, entry in self._entries.items():
             if not _well_formed(entry):
                 raise ValueError(f"{path}, tensor {name!r} has a damaged header: {entry!r:.200}")
+        spans = sorted((*entry["data_offsets"], name) for name, entry in self._entries.items())
+        filled = (span for span in spans if span[0] < span[1])
+        for (_, stop, one), (start, _, other) in pairwise(filled):
+            if start < stop:
+                raise ValueError(
+                    f"{path}: tensors {one!r} and {other!r} overlap; its header is damaged"
+                )
         self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
 
     def column(self, name: str) -> Mapped:

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     head: bytes  # the file's first bytes; none for a folder
     names: list[str] | None  # the entries that are wanted; None for all
     chunk_bytes: int  # to aim for, where the file leaves the choice
+    hints: tuple[str, ...] = ()  # names that may be entries, to settle what a folder is
 
     def chunk_rows(self, shape: Shape, dtype: np.dtype[Any]) -> int:
         return max(self.chunk_bytes // max(prod(shape[1:]) * dtype.itemsize, 1), 1)
@@ -82,6 +83,7 @@ class Chunked(NamedTuple):
 
 class Table(ABC):
     shapes: dict[str, Shape]  # of at least the entries that were asked for and exist
+    unreadable: Mapping[str, OSError | ValueError] = {}  # the entries that have no shape, and why
 
     @staticmethod
     @abstractmethod

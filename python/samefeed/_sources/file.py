@@ -17,7 +17,7 @@ from samefeed._sources.arrays import Arrays
 from samefeed._sources.base import ROW_BITS, Name, Part, Source, Spec
 from samefeed._sources.cache import ChunkCache
 from samefeed._sources.chunks import Chunks
-from samefeed._sources.file_fields import common_length, wanted_fields
+from samefeed._sources.file_fields import check_readable, common_length, wanted_fields
 from samefeed._sources.file_parts import CachedPart, CheckedPart
 from samefeed._sources.subset import Subset
 from samefeed._sources.transfer import StagedPart
@@ -65,6 +65,7 @@ class File(Source):
         self, path: Path, table: Table, wanted: dict[str, str] | None, memory: int
     ) -> None:
         self._path, self._wanted, self._memory = path, wanted, memory
+        check_readable(table, wanted)
         fields = wanted or {name: name for name in table.shapes}
         self._rows = common_length(path, fields.values(), table.shapes)
         self._subset = Subset(whole_number(f"the rows of {path}", self._rows, bits=ROW_BITS))

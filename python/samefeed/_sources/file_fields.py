@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samefeed._errors import unknown_name
+from samefeed._formats.table import Table
 from samefeed._values import Shape
 
 
@@ -22,6 +23,14 @@ def wanted_fields(fields: Any) -> dict[str, str] | None:
     if not pairs:
         raise ValueError("fields is empty; name at least one, or pass None for all")
     return dict(pairs)
+
+
+def check_readable(table: Table, wanted: Mapping[str, str] | None) -> None:
+    for entry, error in table.unreadable.items():
+        if wanted is None and table.shapes:
+            raise type(error)(f"{error}; or leave it out with fields=[...]") from error
+        if wanted is None or entry in wanted.values():
+            raise error
 
 
 def common_length(path: Path, entries: Iterable[str], shapes: Mapping[str, Shape]) -> int:
