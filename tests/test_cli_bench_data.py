@@ -14,6 +14,7 @@ import samefeed as sf
 from onnx_models import build, lookup, relu, renamed, save
 from samefeed._cli import main
 from samefeed._fitting import fit_data
+from saved_files import WRITERS, field_folder
 from test_cli_bench import replay_flags
 
 TABLE = np.arange(40, dtype=np.float32).reshape(10, 4)
@@ -260,3 +261,25 @@ def test_a_device_gets_the_same_batches():
         assert {n: t.numpy().tolist() for n, t in got.items()} == {
             n: a.tolist() for n, a in wanted.items()
         }
+
+
+@pytest.mark.parametrize(("name", "flags"), [("input_2", []), ("x", ["--field=x=input_2"])])
+def test_numbered_files_are_fields_if_the_model_names_them(bench, seen, tmp_path, name, flags):
+    folder = field_folder(tmp_path / "data", {"input_1": TABLE + 1, "input_2": TABLE})
+    assert bench(renamed(relu(), "x", name), folder, *flags)[0] == 0
+    assert np.array_equal(np.concatenate(seen), TABLE[:3])
+
+
+@pytest.mark.parametrize("form", ["npz", "folder"])
+def test_a_field_of_objects_is_ignored(bench, seen, tmp_path, form):
+    path = WRITERS[form](tmp_path / "data", {"x": TABLE, "words": np.array(["a"], object)})
+    assert bench(relu(), path)[0] == 0
+    assert np.array_equal(np.concatenate(seen), TABLE[:3])
+
+
+@pytest.mark.parametrize("batch_size", [4, 7])
+def test_a_short_last_batch_is_joined(bench, seen, tmp_path, batch_size):
+    save_json([{"x": TABLE[at : at + 4]} for at in (0, 4, 8)], str(tmp_path / "a.json"))
+    status, out, _ = bench(relu(), tmp_path / "a.json", f"--batch-size={batch_size}")
+    assert status == 0 and "10 samples" in " ".join(out.split())
+    assert np.array_equal(np.concatenate(seen), TABLE[np.arange(3 * batch_size) % 10])

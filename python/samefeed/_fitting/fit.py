@@ -57,8 +57,12 @@ def fit_data(
     dims: Mapping[str, int] | None = None,
     values: Mapping[str, Values] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    last: Source | None = None,
 ) -> Fit:
-    """`fields` maps inputs to the data's fields. The other choices are those of `inspect`."""
+    """`fields` maps inputs to the data's fields. The other choices are those of `inspect`.
+
+    `last` is one more row, which was saved with another batch size.
+    """
     declared = load(model).inputs
     request = check_request(declared, batch_size, dims, values, shapes)
     specs = {str(name): spec for name, spec in data._specs.items()}
@@ -78,7 +82,7 @@ def fit_data(
             spec = specs[match.field]
             layouts.append(find_layout(source, match.field, len(data), spec.shape, batch, request))
             fitted[source.name] = _fitted(layouts[-1], match, spec.dtype)
-    samples = Samples(data, layouts, batch.size)
+    samples = Samples(data, layouts, batch.size, last)
 
     # The data sizes the dynamic dimensions, of the generated inputs too.
     whole = request.shapes | {layout.input.name: layout.shape(batch.size) for layout in layouts}

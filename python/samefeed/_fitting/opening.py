@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from samefeed._dtypes import Array
 from samefeed._fitting.fit import Fit, fit_data
 from samefeed._fitting.matching import match_fields
 from samefeed._models import ModelLike
 from samefeed._models.loading import load
-from samefeed._sources import file
+from samefeed._sources import Source, file
+from samefeed._sources.arrays import Arrays
 
 
 @contextmanager
@@ -23,16 +25,31 @@ def fit_file(
     **choices: Any,
 ) -> Iterator[Fit]:
     """`fit_data` for anything that `open` reads."""
-    entries = _entries(path)
     inputs = [source.name for source in load(model).inputs]
+    hints = tuple((fields or {}).get(name, name) for name in inputs)
+    entries, last_row = _survey(path, hints)
     matches = match_fields(inputs, entries, fields or {}, values or {})
-    with file.open(path, [match.field for match in matches.values()]) as data:
-        fit = fit_data(model, data, fields=fields, values=values, **choices)
+    used = [match.field for match in matches.values()]
+    with file.open(path, used) as data:
+        rows: Source = data
+        last = None
+        if all(name in last_row for name in used) and any(
+            last_row[name].shape != data._specs[name].shape for name in used
+        ):
+            rows, last = data[:-1], Arrays({name: last_row[name][None] for name in used})
+        fit = fit_data(model, rows, fields=fields, values=values, last=last, **choices)
         yield replace(fit, ignored=[entry for entry in entries if entry not in data._specs])
 
 
-def _entries(path: str | os.PathLike[str]) -> list[str]:
+def _survey(
+    path: str | os.PathLike[str], hints: tuple[str, ...]
+) -> tuple[list[str], Mapping[str, Array]]:
+    """Every entry, readable or not, and the last row if rows are saved one by one."""
     from samefeed._formats.registry import open_table
+    from samefeed._formats.samples import SampleTable
 
-    with closing(open_table(Path(os.path.abspath(path)), None, chunk_bytes=1)) as table:
-        return list(table.shapes)
+    with closing(open_table(Path(os.path.abspath(path)), None, 1, hints)) as table:
+        entries = [*table.shapes, *table.unreadable]
+        if entries and isinstance(table, SampleTable):
+            return entries, table.sample(table.shapes[entries[0]][0] - 1)
+        return entries, {}

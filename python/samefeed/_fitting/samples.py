@@ -1,6 +1,7 @@
 """Reads any run of samples out of a source's rows, as the tensors that a model takes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,9 +17,16 @@ from samefeed._targets import make_target
 class Samples:
     """Numbered through the rows in order. Past the last one, the numbers start over."""
 
-    def __init__(self, data: Source, layouts: Sequence[Layout], batch_size: int) -> None:
+    def __init__(
+        self, data: Source, layouts: Sequence[Layout], batch_size: int, last: Source | None = None
+    ) -> None:
         self._layouts, self._in_row = layouts, _samples_in_row(layouts, batch_size)
-        self.count = len(data) * self._in_row
+        self.count = self._before_last = len(data) * self._in_row
+        self._last = None
+        if last is not None:
+            shorter = [_last_layout(layout, last, batch_size) for layout in layouts]
+            self._last = Samples(last, shorter, batch_size)
+            self.count += self._last.count
         if self.count == 0:
             raise ValueError("the data has no samples")
         self._names = {str(name): name for name in data._specs}
@@ -29,25 +37,38 @@ class Samples:
 
     def __call__(self, numbers: Array) -> dict[str, Array]:
         numbers = (numbers % np.uint64(self.count)).astype(np.int64)
-        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+        breaks = (np.diff(numbers) != 1) | (numbers[1:] == self._before_last)
+        runs = np.split(numbers, np.flatnonzero(breaks) + 1)
         pieces = [self._read(int(run[0]) if run.size else 0, len(run)) for run in runs]
         tensors = {}
         for layout, arrays in zip(self._layouts, zip(*pieces, strict=True), strict=True):
             whole = layout.axis is None or len(arrays) == 1
-            array = arrays[0] if whole else np.concatenate(arrays, layout.axis)
-            dtype = self._specs[self._names[layout.field]].dtype
-            what = f"field {layout.field!r}, for input {layout.input.name!r},"
-            tensors[layout.input.name] = converted(array, dtype, layout.input.dtype, what)
+            tensors[layout.input.name] = arrays[0] if whole else np.concatenate(arrays, layout.axis)
         return tensors
 
     def _read(self, first: int, count: int) -> list[Array]:
+        if self._last is not None and first >= self._before_last:
+            return self._last._read(first - self._before_last, count)
         row, skipped = divmod(first, self._in_row)
         rows = max(-(-(skipped + count) // self._in_row), 1)
         fields = self._maker.make((row, rows, 0, 0))
-        return [
-            _cut(fields[self._names[layout.field]], layout, skipped, count)
-            for layout in self._layouts
-        ]
+        arrays = []
+        for layout in self._layouts:
+            name = self._names[layout.field]
+            array = _cut(fields[name], layout, skipped, count)
+            what = f"field {layout.field!r}, for input {layout.input.name!r},"
+            arrays.append(converted(array, self._specs[name].dtype, layout.input.dtype, what))
+        return arrays
+
+
+def _last_layout(layout: Layout, last: Source, batch_size: int) -> Layout:
+    found = replace(layout, rows=1, row=last._specs[layout.field].shape)
+    if len(found.row) != len(layout.row) or found.shape(batch_size) != layout.shape(batch_size):
+        raise ValueError(
+            f"field {layout.field!r} has shape {list(layout.row)} in its first row, but "
+            f"{list(found.row)} in its last; only the batch axis may differ, so pad the others"
+        )
+    return found
 
 
 def _cut(rows: Array, layout: Layout, skipped: int, count: int) -> Array:
