@@ -136,3 +136,16 @@ def test_any_rows_come_back_whatever_failed_before(places, calls):
             assert decoder.broken in [row // 3 for row in rows]
         else:
             assert out.tolist() == rows
+
+
+def test_the_index_of_many_chunks_is_small():
+    chunks = Chunks(Numbers(), {"n": Spec((), DTYPES["int64"])}, 3_000_000)
+    out = np.empty(2, np.int64)
+    tracemalloc.start()
+    try:
+        chunks.reserve(1000)
+        chunks.gather(np.array([2_999_999, 5]), [("n", out)])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert out.tolist() == [2_999_999, 5] and peak < 3 * chunks.count

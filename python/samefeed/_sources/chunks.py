@@ -32,8 +32,9 @@ class Chunks:
         self._kept = {
             n: np.empty(s.batch_shape(rows), s.dtype.numpy) for n, s in self.specs.items()
         }
-        self._place_of = np.zeros(self.count if places else 0, np.int64)  # plus 1; 0 if absent
-        self._chunk_at = np.full(places, -1)
+        # Narrow, since there may be a chunk for every row.
+        self._place_of = np.zeros(self.count if places else 0, np.min_scalar_type(places))
+        self._chunk_at = np.full(places, -1, np.min_scalar_type(-self.count - 1))
         self._used_at = np.zeros(places, np.int64)
 
     @property
@@ -55,7 +56,7 @@ class Chunks:
         chunks, within = np.divmod(rows, self.chunk_rows)
         times = np.arange(self._clock, self._clock + len(rows))
         self._clock += len(rows)
-        places = self._place_of[chunks] - 1
+        places = self._places_of(chunks)
         held = places >= 0
         self._used_at[places[held]] = times[held]
         if held.all():
@@ -64,7 +65,7 @@ class Chunks:
             return
 
         def copy(served: Array) -> None:
-            places = self._place_of[chunks[served]] - 1
+            places = self._places_of(chunks[served])
             self._used_at[places] = times[served]
             for name, out in outs:
                 out[served] = self._kept[name][places * self.chunk_rows + within[served]]
@@ -80,6 +81,10 @@ class Chunks:
             arrived = ~held & (self._place_of[chunks] > 0)
             copy(arrived)
             held |= arrived
+
+    def _places_of(self, chunks: Array) -> Array:
+        """-1 for one that is absent. They are stored plus 1, so untouched pages mean absent."""
+        return np.subtract(self._place_of[chunks], 1, dtype=np.int64)
 
     def _admit_in_place(self, chunks: Array) -> None:
         missing = chunks[self._place_of[chunks] == 0]
