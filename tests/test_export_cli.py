@@ -138,3 +138,9 @@ def test_ctrl_c_leaves_nothing(tmp_path):
         finally:
             process.kill()
     assert os.listdir(tmp_path) == ["model.onnx"]
+
+
+def test_a_folder_is_no_name_for_a_file(export):
+    status, _, err = export(relu(), "-o", "new/", "--format", "npz")
+    assert status != 0 and "names a folder" in err
+    assert not Path("new").exists()

@@ -22,6 +22,8 @@ def staged(path: str, is_folder: bool, force: bool, ours: re.Pattern[str]) -> It
     """
     target = Path(os.path.realpath(path))  # a link stays a link
     _check_replaceable(path, target, is_folder, force, ours)
+    if not is_folder and os.path.basename(path) in ("", ".", ".."):
+        raise ValueError(f"{path!r} names a folder, but this format is one file; add a file's name")
     home = next(folder for folder in target.parents if folder.exists())
     try:
         with tempfile.TemporaryDirectory(prefix=".samefeed-", dir=home) as scratch:
