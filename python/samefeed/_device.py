@@ -26,6 +26,10 @@ class Device:
         if self.kind == "cuda":
             _core.open_gpu(self.index)
 
+    def plan(self, order: _core.Order) -> _core.Plan:
+        """An empty plan that writes this device's memory."""
+        return _core.Plan(order, self.gpu if self.kind == "cuda" else None)
+
     def synchronize(self) -> None:
         if self.kind == "cuda":
             self.gpu.wait_all()

@@ -157,9 +157,10 @@ class Feed:
         return self._schedule.length != 0
 
     def __iter__(self) -> Iterator[Any]:
-        if self._finish is None:
-            return self._loop(self._maker.make_all)
-        return self._loop(partial(_finish_all, self._maker.make_all, self._finish))
+        make_all, finish = self._maker.make_all, self._finish
+        if finish is None:
+            return self._loop(make_all)
+        return self._loop(lambda slots: map(finish, make_all(slots)))
 
     def _loop(
         self, make_all: Callable[[Iterable[Slot]], Iterator[Any]], skipped: int = 0
@@ -289,11 +290,3 @@ def _finisher(
         return transform
     arrange = arranger(structure)
     return arrange if transform is None else lambda batch: transform(arrange(batch))
-
-
-def _finish_all(
-    make_all: Callable[[Iterable[Slot]], Iterator[Batch]],
-    finish: Callable[[Batch], Any],
-    slots: Iterable[Slot],
-) -> Iterator[Any]:
-    return map(finish, make_all(slots))

@@ -2,13 +2,12 @@
 
 from typing import Any, TypeVar
 
-from samefeed import _core
-from samefeed._device import CPU, parse_device
+from samefeed._device import parse_device
 from samefeed._errors import whole_number
 from samefeed._field import STREAM_ELEMENTS, checked_values, stream_id
 from samefeed._machine import apply_environment
 from samefeed._outputs import writable_view, writing
-from samefeed._sources.subset import Stage
+from samefeed._sources.subset import in_order
 from samefeed._values import Values
 
 _Tensor = TypeVar("_Tensor")
@@ -44,8 +43,7 @@ def fill(
             f"{view.size} elements from {start} pass the end of the stream, which has 2**64"
         )
 
-    order = _core.Order(0, whole_number("the seed", seed, bits=64), 0, 0, [Stage()])
-    plan = _core.Plan(order, None if view.device == CPU else view.device.gpu)
+    plan = view.device.plan(in_order(whole_number("the seed", seed, bits=64)))
     plan.add_fill(recipe, stream_id(name), 1, True, view.dtype.number)
     with writing([out], view.device, view.stream) as stream:
         plan.run((start, view.size, 0, 0), [view.pointer], stream)

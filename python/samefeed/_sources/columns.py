@@ -4,19 +4,19 @@ from collections.abc import Iterable
 from math import prod
 
 from samefeed import _core
-from samefeed._device import CPU, Device
+from samefeed._device import Device
 from samefeed._dtypes import DType
+from samefeed._sources.subset import in_order
 from samefeed._targets import View
 
-_SEQUENTIAL, _ONE_STAGE = 0, [(0, 0, 0, 1)]
-IN_ORDER = _core.Order(_SEQUENTIAL, 0, 0, 0, _ONE_STAGE)
+IN_ORDER = in_order()
 
 
 def gather_plan(
     columns: Iterable[tuple[View, DType]], order: _core.Order, device: Device
 ) -> _core.Plan:
     """A plan that writes rows of each view in the dtype beside it. The caller keeps the views."""
-    plan = _core.Plan(order, None if device == CPU else device.gpu)
+    plan = device.plan(order)
     for view, dtype in columns:
         codes = (0, 0) if dtype == view.dtype else (view.dtype.number, dtype.number)
         plan.add_column(

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from samefeed import _core
-from samefeed._device import CPU, Device
+from samefeed._device import Device
 from samefeed._dtypes import DTYPES
 from samefeed._errors import whole_number
 from samefeed._field import STREAM_ELEMENTS, Field, stream_id
@@ -44,7 +44,7 @@ class Random(Source):
         return MappingProxyType(self._fields)
 
     def _parts(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> list[Part]:
-        plan = _core.Plan(order, None if device == CPU else device.gpu)
+        plan = device.plan(order)
         for name, spec in specs.items():
             field = self._fields[str(name)]
             elements = prod(field.shape)

@@ -45,3 +45,9 @@ class Subset(NamedTuple):
     @staticmethod
     def restored(rows: int | None, stages: list[list[int]]) -> "Subset":
         return Subset(rows, tuple(Stage(*stage) for stage in stages))
+
+
+def in_order(seed: int = 0) -> _core.Order:
+    """The order in which each position is its own row."""
+    sequential, endless, no_window = 0, 0, 0
+    return _core.Order(sequential, seed, endless, no_window, [Stage()])
