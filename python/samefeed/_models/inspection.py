@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from samefeed._errors import whole_number
 from samefeed._field import Field
 from samefeed._models.batch import Batch, find_batch
-from samefeed._models.conventions import usual_values
-from samefeed._models.graph import Graph
 from samefeed._models.loading import ModelLike, load
-from samefeed._models.request import Request, check_request
-from samefeed._models.rules import accepted_span
+from samefeed._models.request import check_request
 from samefeed._models.signature import Input
 from samefeed._models.sizes import size_dims, with_rank
-from samefeed._values import Integers, Values
+from samefeed._models.values import choose_values
+from samefeed._values import Values
 
 
 @dataclass(frozen=True)
@@ -90,11 +88,19 @@ def describe(
     batch = find_batch(inputs, request)
     sizes = size_dims(inputs, loaded.graph, request, batch)
 
-    fields, reasons = {}, {}
-    for source in inputs:
-        sized = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in source.dims or ())
-        chosen, reasons[source.name] = _choose_values(source, loaded.graph, request)
-        fields[source.name] = _field(source, request.shapes.get(source.name, sized), chosen, batch)
+    whole = {
+        source.name: request.shapes.get(
+            source.name,
+            tuple(dim if isinstance(dim, int) else sizes[dim] for dim in source.dims or ()),
+        )
+        for source in inputs
+    }
+    choices = choose_values(loaded.graph, inputs, whole, request.values)
+    reasons = {name: choice.reason for name, choice in choices.items()}
+    fields = {
+        source.name: _field(source, whole[source.name], choices[source.name].values, batch)
+        for source in inputs
+    }
 
     if asked not in (None, batch.size):
         warnings.warn(
@@ -104,17 +110,6 @@ def describe(
         )
     named = {dim: size for dim, size in sizes.items() if isinstance(dim, str)}
     return Description(fields, batch.size, reasons, named)
-
-
-def _choose_values(source: Input, graph: Graph, request: Request) -> tuple[Values | None, str]:
-    if source.name in request.values:
-        return request.values[source.name], "as given"
-    # Names come before the graph, since token types index a table too.
-    if (usual := usual_values(source)) is not None:
-        return usual
-    if (span := accepted_span(graph, source)) is not None:
-        return Integers(span.low, span.high), span.reason
-    return None, f"the default for {source.dtype.name}"
 
 
 def _field(source: Input, shape: tuple[int, ...], values: Values | None, batch: Batch) -> Field:

@@ -7,18 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from samefeed._models.graph import Graph, int_attribute, operand
 from samefeed._models.signature import Input
-from samefeed._models.tracing import CONVERTS, MOVES_VALUES, origin, uses_of_axes, uses_of_values
+from samefeed._models.tracing import CONVERTS, MOVES_VALUES, origin, uses_of_axes
 
 if TYPE_CHECKING:
     from onnx import NodeProto
-
-
-class Span(NamedTuple):
-    """The whole numbers that an operator accepts, both ends included, and why."""
-
-    low: int
-    high: int
-    reason: str
 
 
 class AxisSize(NamedTuple):
@@ -29,23 +21,7 @@ class AxisSize(NamedTuple):
     is_channels: bool = False
 
 
-ValueRule = Callable[[Graph, "NodeProto"], Span | None]
 SizeRule = Callable[[Graph, "NodeProto"], AxisSize | None]
-
-
-def _indexes(table_slot: int, axis_attribute: str = "axis") -> ValueRule:
-    def rule(graph: Graph, node: NodeProto) -> Span | None:
-        table = operand(node, table_slot)
-        rows = _extent(graph, table, int_attribute(node, axis_attribute, 0))
-        if rows is None:
-            return None
-        return Span(0, rows - 1, f"indexes {origin(graph, table, CONVERTS)}, {rows} rows")
-
-    return rule
-
-
-def _masks_attention(graph: Graph, node: NodeProto) -> Span:
-    return Span(1, 1, f"the attention mask of {node.op_type}")
 
 
 def _convolved_with(weight_slot: int) -> SizeRule:
@@ -69,20 +45,7 @@ def _multiplied_by(weight_slot: int) -> SizeRule:
     return rule
 
 
-# Both tables are keyed by the operator and the slot at which the input arrives.
-VALUE_RULES: dict[tuple[str, int], ValueRule] = {
-    ("Gather", 1): _indexes(0),
-    ("GatherElements", 1): _indexes(0),
-    ("GatherBlockQuantized", 1): _indexes(0, "gather_axis"),
-    ("EmbedLayerNormalization", 0): _indexes(2),
-    ("EmbedLayerNormalization", 1): _indexes(4),
-    ("EmbedLayerNormalization", 7): _masks_attention,
-    ("EmbedLayerNormalization", 8): _indexes(3),
-    ("QEmbedLayerNormalization", 0): _indexes(2),
-    ("QEmbedLayerNormalization", 1): _indexes(4),
-    ("QEmbedLayerNormalization", 7): _masks_attention,
-}
-
+# Keyed by the operator and the slot at which the input arrives.
 SIZE_RULES: dict[tuple[str, int], SizeRule] = {
     ("Conv", 0): _convolved_with(1),
     ("ConvInteger", 0): _convolved_with(1),
@@ -93,16 +56,6 @@ SIZE_RULES: dict[tuple[str, int], SizeRule] = {
     ("MatMulInteger", 0): _multiplied_by(1),
     ("QLinearMatMul", 0): _multiplied_by(3),
 }
-
-
-def accepted_span(graph: Graph, source: Input) -> Span | None:
-    """Return the narrowest span that any operator asks of an input, if one asks."""
-    spans = []
-    for (node, slot), largest in uses_of_values(graph, source):
-        rule = VALUE_RULES.get((node.op_type, slot))
-        if rule is not None and (span := rule(graph, node)) is not None:
-            spans.append(span._replace(high=min(span.high, largest)))
-    return min(spans, key=lambda span: span.high - span.low, default=None)
 
 
 def required_sizes(graph: Graph, source: Input) -> Iterator[AxisSize]:

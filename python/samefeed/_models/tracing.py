@@ -1,4 +1,4 @@
-"""Follows a tensor through the operators that pass on its values, or its axes."""
+"""Follows a tensor through the operators that pass on its axes."""
 
 from __future__ import annotations
 
@@ -6,11 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import TypeVar
 
-import ml_dtypes
-import numpy as np
-
-from samefeed._dtypes import DType, from_onnx
-from samefeed._models.graph import Graph, Use, int_attribute, ints_attribute, operand
+from samefeed._models.graph import Graph, Use, ints_attribute, operand
 from samefeed._models.signature import Input
 
 _State = TypeVar("_State", bound=Hashable)
@@ -27,11 +23,6 @@ CONVERTS = frozenset({
 })  # fmt: skip
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 _KEEPS_AXES = CONVERTS | {"BatchNormalization", "Clip", "Dropout", "LayerNormalization", "Relu"}
-
-
-def uses_of_values(graph: Graph, source: Input) -> Iterator[tuple[Use, int]]:
-    """Yield each use of an input's values, with the largest whole number that gets there intact."""
-    return _follow(graph, source.name, _largest_whole(source.dtype), _carry_values)
 
 
 def uses_of_axes(graph: Graph, source: Input) -> Iterator[tuple[Use, tuple[int, ...]]]:
@@ -69,29 +60,9 @@ def _follow(
                     queue.append((output, beyond))
 
 
-def _carry_values(use: Use, largest: int) -> int | None:
-    operator = use.node.op_type
-    if operator == "Cast":
-        dtype = from_onnx(int_attribute(use.node, "to", 0))
-        # A cast to bool asks a question about the values. It does not pass them on.
-        return None if dtype is None or dtype.kind == "b" else min(largest, _largest_whole(dtype))
-    if operator in ("Concat", "Max", "Min") or (operator == "Where" and use.slot > 0):
-        return largest
-    return largest if operator in MOVES_VALUES and use.slot == 0 else None
-
-
 def _carry_axes(use: Use, axes: tuple[int, ...]) -> tuple[int, ...] | None:
     operator = use.node.op_type
     if operator == "Transpose":
         order = ints_attribute(use.node, "perm") or list(reversed(range(len(axes))))
         return tuple(axes[i] for i in order) if sorted(order) == sorted(axes) else None
     return axes if operator in _ARITHMETIC or (operator in _KEEPS_AXES and use.slot == 0) else None
-
-
-def _largest_whole(dtype: DType) -> int:
-    """Return the number up to which a dtype holds every whole number."""
-    if dtype.kind == "b":
-        return 1
-    if dtype.kind == "f":
-        return 2 << int(ml_dtypes.finfo(dtype.numpy).nmant)  # type: ignore[no-untyped-call]
-    return int(np.iinfo(dtype.numpy).max)
