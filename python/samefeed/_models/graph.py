@@ -25,7 +25,7 @@ class Graph:
     """A model's nodes, with those of its subgraphs, which may use any outer tensor by name."""
 
     def __init__(self, model: ModelProto) -> None:
-        self._model = model
+        self.model = model
         self.nodes = [node for graph in _graphs(model.graph) for node in graph.node]
         self._producers = {name: node for node in self.nodes for name in node.output if name}
         self._uses: dict[str, list[Use]] = defaultdict(list)
@@ -54,9 +54,9 @@ class Graph:
     def _inferred(self) -> dict[str, list[int | str] | None]:
         onnx = require("onnx")
         try:
-            model = onnx.shape_inference.infer_shapes(self._model)
+            model = onnx.shape_inference.infer_shapes(self.model)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            model = self._model  # Runtimes accept more than ONNX does. Declared shapes remain.
+            model = self.model  # Runtimes accept more than ONNX does. Declared shapes remain.
         return {
             value.name: declared_dims(value.type)
             for graph in _graphs(model.graph)

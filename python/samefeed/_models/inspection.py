@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samefeed._errors import whole_number
 from samefeed._field import Field
@@ -13,7 +13,7 @@ from samefeed._models.loading import ModelLike, load
 from samefeed._models.request import check_request
 from samefeed._models.signature import Input
 from samefeed._models.sizes import size_dims, with_rank
-from samefeed._models.values import choose_values
+from samefeed._models.values import Choice, choose_values, role_shapes
 from samefeed._values import Values
 
 
@@ -26,12 +26,16 @@ class Description:
         batch_size: The samples in a step, which `dims`, `shapes` or the model may have set.
         reasons: Why each input has its values, in a few words.
         dims: The size of each named dimension.
+        shape_reasons: Why each input has its shape, in a few words.
+        notes: What else the user should know, such as a trial run that was skipped.
     """
 
     fields: dict[str, Field]
     batch_size: int
     reasons: dict[str, str]
     dims: dict[str, int]
+    shape_reasons: dict[str, str]
+    notes: list[str]
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Return the shape in which the model receives an input."""
@@ -84,7 +88,12 @@ def describe(
     asked = batch_size if explicit_batch_size or batch_size != 1 else None
     loaded = load(model)
     request = check_request(loaded.inputs, asked, dims, values, shapes)
-    inputs = [with_rank(source, request) for source in loaded.inputs]
+    fixed = role_shapes(loaded.graph, loaded.inputs)
+    inputs = [
+        replace(s, dims=fixed[s.name]) if s.name in fixed and s.name not in request.shapes else s
+        for s in loaded.inputs
+    ]
+    inputs = [with_rank(source, request) for source in inputs]
     batch = find_batch(inputs, request)
     sizes = size_dims(inputs, loaded.graph, request, batch)
 
@@ -98,10 +107,13 @@ def describe(
     choices = choose_values(loaded.graph, inputs, whole, request.values)
     reasons = {name: choice.reason for name, choice in choices.items()}
     fields = {
-        source.name: _field(source, whole[source.name], choices[source.name].values, batch)
+        source.name: _field(source, whole[source.name], choices[source.name], batch)
         for source in inputs
     }
 
+    for choice in choices.values():
+        if choice.warning:
+            warnings.warn(choice.warning, stacklevel=3)
     if asked not in (None, batch.size):
         warnings.warn(
             "the model has no dynamic batch axis, so it keeps its own shapes: "
@@ -109,15 +121,17 @@ def describe(
             stacklevel=3,
         )
     named = {dim: size for dim, size in sizes.items() if isinstance(dim, str)}
-    return Description(fields, batch.size, reasons, named)
+    return Description(fields, batch.size, reasons, named, dict.fromkeys(fields, "as declared"), [])
 
 
-def _field(source: Input, shape: tuple[int, ...], values: Values | None, batch: Batch) -> Field:
+def _field(source: Input, shape: tuple[int, ...], choice: Choice, batch: Batch) -> Field:
     # A feed stacks rows along the first axis. A tensor batched any other way is made whole.
     batch_axes = [axis for axis, dim in source.dynamic_axes() if dim in batch.dims]
-    batched = batch_axes == [0] and shape[0] == batch.size
+    batched = batch_axes == [0] and shape[0] == batch.size and not choice.whole
     try:
-        return Field(shape[1:] if batched else shape, source.dtype.name, values, batched=batched)
+        return Field(
+            shape[1:] if batched else shape, source.dtype.name, choice.values, batched, choice.host
+        )
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"input {source.name!r}: {error}") from None

@@ -23,6 +23,7 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto | InferenceS
 _PROTOBUF_LIMIT = 2**31
 # Shape inference reads small initializers (axes, target shapes), and never a larger one.
 _SMALL_TENSOR = 64
+_SMALL_INDICES = 4096
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ def _without_weights(model: ModelProto) -> ModelProto:
     for part in ("node", "input", "output", "value_info", "sparse_initializer"):
         getattr(light.graph, part).extend(getattr(model.graph, part))
     for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) <= _SMALL_TENSOR:
+        whole = tensor.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+        if math.prod(tensor.dims) <= (_SMALL_INDICES if whole else _SMALL_TENSOR):
             light.graph.initializer.append(tensor)
         else:
             light.graph.initializer.add(
