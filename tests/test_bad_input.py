@@ -37,7 +37,7 @@ NAN, INF = float("nan"), float("inf")
         (lambda: Integers(0, 2.5), TypeError, "whole number"),
         (lambda: Normal(0, -1), ValueError, "std must not be negative"),
         (lambda: sf.Bernoulli(1.5), ValueError, "from 0 to 1, not 1.5"),
-        (lambda: Constant("a"), TypeError, "real numbers"),
+        (lambda: Constant(b"a"), TypeError, "real numbers"),
         (lambda: Field(1, "float16", Uniform(0, 1e6)), ValueError, "largest value is 65504"),
         (lambda: Field(1, "float8_e4m3fn", Normal(500, 1)), ValueError, "largest value is 448"),
         (lambda: Field(1, "float16", Uniform(1.0001, 1.0002)), ValueError, "no value in the range"),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from samefeed._device import CPU, Device
+from samefeed._dtypes import STRING
 from samefeed._errors import unknown_name
 from samefeed._makers import Batch, Maker
 from samefeed._sources.base import Name, Slot, Spec
@@ -41,6 +42,11 @@ def session_inputs(session: Any, specs: Mapping[Name, Spec], device: Device) -> 
         taken[node.name] = spec = specs[node.name]
         wanted = node.type.removeprefix("tensor(").removesuffix(")").replace("float8", "float8_")
         wanted = _ONNX_NAMES.get(wanted, wanted)
+        if STRING.name in (wanted, spec.dtype.name):
+            raise TypeError(
+                f"the model's input {node.name!r} is {wanted} and the field is {spec.dtype.name}, "
+                "but ONNX Runtime binds no strings; loop over the feed and call session.run()"
+            )
         if wanted != spec.dtype.name:
             raise TypeError(
                 f"the model's input {node.name!r} is {wanted}, but the field is {spec.dtype.name}; "

@@ -3,6 +3,7 @@
 from typing import Any
 
 from samefeed import _core
+from samefeed._dtypes import STRING
 from samefeed._errors import whole_number
 from samefeed._makers import DeviceMaker, Maker
 from samefeed._outputs import shared_stream
@@ -13,6 +14,11 @@ _held: dict[_core.Replay, object] = {}
 
 
 def record(maker: Maker, schedule: Schedule, start: Mark, out: Any, stream: int | None) -> None:
+    if strings := [name for name, spec in maker.specs.items() if spec.dtype == STRING]:
+        raise TypeError(
+            f"field {strings[0]!r} holds strings, which a CUDA graph cannot make; leave it out "
+            "with structure="
+        )
     if not isinstance(maker, DeviceMaker):
         raise ValueError("capture needs a feed on a GPU; build it with device='cuda'")
     if maker.host is not None or any(part.slow for part in maker.parts):

@@ -55,9 +55,11 @@ DTYPES = {
     name: DType(name, np.dtype(getattr(ml_dtypes, name, name)), kind, code, onnx, dlpack)
     for code, (name, kind, onnx, dlpack) in enumerate(_TABLE)
 }
+# Not among DTYPES, which the native core makes: strings are Python objects, and stay on the host.
+STRING = DType("string", np.dtype(object), "O", onnx=8)
 _COMPLEX = [DType(name, np.dtype(name), "c", dlpack=5) for name in ("complex64", "complex128")]
 _BY_NUMPY = {dtype.numpy: dtype for dtype in (*DTYPES.values(), *_COMPLEX)}
-_BY_ONNX = {dtype.onnx: dtype for dtype in DTYPES.values()}
+_BY_ONNX = {dtype.onnx: dtype for dtype in (*DTYPES.values(), STRING)}
 _BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize): dtype for dtype in _BY_NUMPY.values()}
 
 
@@ -75,6 +77,17 @@ def resolve(dtype: Any) -> DType:
     if name not in DTYPES:
         raise unknown_name("dtype", name, DTYPES)
     return DTYPES[name]
+
+
+def means_string(dtype: Any) -> bool:
+    if isinstance(dtype, str):
+        return dtype in ("string", "str")
+    return dtype is str or dtype is np.str_
+
+
+def field_dtype(dtype: Any) -> DType:
+    """What `resolve` takes, or strings."""
+    return STRING if means_string(dtype) else resolve(dtype)
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from samefeed import _binding, _capture
 from samefeed._blocks import Blocks
 from samefeed._device import CPU, Device
-from samefeed._dtypes import resolve
+from samefeed._dtypes import STRING, means_string, resolve
 from samefeed._errors import byte_count, unknown_name, whole_number
 from samefeed._machine import host_memory
 from samefeed._makers import Batch, maker_for
@@ -260,6 +260,11 @@ def _converted(specs: Mapping[Name, Spec], dtypes: Mapping[Any, Any]) -> dict[Na
     for name, dtype in dtypes.items():
         if name not in specs:
             raise unknown_name("field", name, specs)
+        if specs[name].dtype == STRING or means_string(dtype):
+            raise TypeError(
+                f"field {name!r} is {specs[name].dtype.name}, and dtypes= converts neither to nor "
+                "from strings; use transform="
+            )
         if specs[name].dtype.code is None:
             raise TypeError(f"field {name!r} is {specs[name].dtype.name}, which is only copied")
         converted[name] = replace(specs[name], dtype=resolve(dtype))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 from samefeed import _core
-from samefeed._dtypes import DTYPES, DType, resolve
+from samefeed._dtypes import DTYPES, STRING, DType, field_dtype
 from samefeed._errors import whole_number
 from samefeed._public import public
+from samefeed._strings import SHORT_WORDS, number_recipe
 from samefeed._values import Bernoulli, Integers, Shape, Uniform, Values
 
 STREAM_ELEMENTS = 2**64
@@ -21,7 +22,7 @@ class Field:
     """The shape of one row, a dtype and a distribution.
 
     With `batched=False`, `shape` is the whole tensor's and each step has one. `host=True` keeps
-    the field in host memory on any device, as shape tensors need.
+    the field in host memory on any device, as shape tensors need. A "string" field always is.
     """
 
     shape: Shape
@@ -38,17 +39,19 @@ class Field:
         batched: bool = True,
         host: bool = False,
     ) -> None:
-        resolved = resolve(dtype)
+        resolved = field_dtype(dtype)
         self.__dict__.update(
             shape=_checked_shape(shape, resolved),
             dtype=resolved.name,
             values=_default_values(resolved) if values is None else checked_values(values),
             batched=bool(batched),
-            host=bool(host),
+            host=bool(host) or resolved is STRING,
         )
         self._recipe()  # refuses values that the dtype or shape cannot hold
 
     def _recipe(self) -> _core.Recipe:
+        if self.dtype == STRING.name:
+            return number_recipe(self.values, self.shape)
         return self.values._recipe(DTYPES[self.dtype], self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,6 +77,8 @@ def checked_values(values: object) -> Values:
 
 
 def _default_values(dtype: DType) -> Values:
+    if dtype is STRING:
+        return SHORT_WORDS
     if dtype.kind == "f":
         return Uniform(0, 1)
     return Bernoulli(0.5) if dtype.kind == "b" else Integers(0, 1)

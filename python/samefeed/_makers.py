@@ -10,9 +10,11 @@ import numpy as np
 from samefeed import _core
 from samefeed._ahead import map_ahead
 from samefeed._device import CPU, Device
+from samefeed._dtypes import STRING
 from samefeed._outputs import checked_outputs, shared_stream, writing
 from samefeed._sources.base import Name, Slot, Source, Spec, Work
 from samefeed._targets import Target, View
+from samefeed._targets.numpy import NumpyTarget
 
 Batch = dict[Name, Any]
 
@@ -147,9 +149,34 @@ class DeviceMaker(Maker):
         return {name: batch[name] for name in self.specs}
 
 
+class _StringMaker(Maker):
+    """Adds string fields, as NumPy arrays whatever the target: no other framework holds them."""
+
+    def __init__(
+        self, source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
+    ) -> None:
+        super().__init__(source, specs, target, target.device)
+        strings = {name: spec for name, spec in specs.items() if spec.dtype == STRING}
+        others = {name: spec for name, spec in specs.items() if name not in strings}
+        self._strings = HostMaker(source, strings, order, NumpyTarget(CPU))
+        self._others = maker_for(source, others, order, target)
+
+    def _with_strings(self, slot: Slot, batch: Batch) -> Batch:
+        batch |= self._strings.make(slot)
+        return {name: batch[name] for name in self.specs}
+
+    def make(self, slot: Slot) -> Batch:
+        return self._with_strings(slot, self._others.make(slot))
+
+    def write(self, slot: Slot, out: Batch, views: Mapping[Name, View]) -> Batch:
+        return self._with_strings(slot, self._others.write(slot, out, views))
+
+
 def maker_for(
     source: Source, specs: Mapping[Name, Spec], order: _core.Order, target: Target
 ) -> Maker:
+    if any(spec.dtype == STRING for spec in specs.values()):
+        return _StringMaker(source, specs, order, target)
     for name, spec in specs.items():
         if not target.supports(spec.dtype):
             raise TypeError(

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from samefeed._device import CPU, Device
+from samefeed._dtypes import STRING
 from samefeed._errors import unknown_name
 from samefeed._sources.base import Name, Spec
 from samefeed._targets import View, view_of
@@ -48,6 +49,8 @@ def checked_outputs(
         if view.device != place:
             raise ValueError(f"{what} is on {view.device}, but must be on {place}; move it there")
         if view.dtype != spec.dtype:
+            if spec.dtype == STRING:
+                raise TypeError(f"{what}: strings cannot be written in place; leave that field out")
             raise TypeError(f"{what} has dtype {view.dtype.name}, but needs {spec.dtype.name}")
         if view.shape != shape:
             raise ValueError(f"{what} has shape {view.shape}, but this batch needs {shape}")

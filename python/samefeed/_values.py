@@ -183,25 +183,32 @@ class Prefix(Values):
 @public
 @dataclass(frozen=True, repr=False, eq=False)
 class Constant(Values):
-    """A scalar, or an array that broadcasts to the field's shape."""
+    """A scalar, or an array that broadcasts to the field's shape. A string field's is text."""
 
     value: Any
 
     def _checked_arguments(self) -> tuple[Any, ...]:
         array = np.array(np.asarray(self.value), order="C")
+        text = _as_text(self.value) if array.dtype.kind in "UOT" else None
+        if text is not None:
+            array = text
         if array.dtype == np.float64 and isinstance(self.value, list | tuple) and array.size:
             # NumPy makes floats of a list with integers on both sides of 2**63.
             given = np.array(self.value, object)
             if all(isinstance(each, int) and each >= 0 for each in given.flat):
                 array = given.astype(np.uint64)
         dtype = from_numpy(array.dtype)
-        if dtype.code is None:
+        if dtype.code is None and text is None:
             raise TypeError(
-                f"Constant takes real numbers of at most 64 bits, not {self.value!r:.80}"
+                "Constant takes real numbers of at most 64 bits, or strings, not "
+                f"{self.value!r:.80}"
             )
         array = array.astype(dtype.numpy, copy=False)
         array.flags.writeable = False
         return (array if array.ndim else array.item(),)
+
+    def _is_text(self) -> bool:
+        return np.asarray(self.value).dtype.kind == "U"
 
     def _identity(self) -> tuple[Any, ...]:
         array = np.asarray(self.value)
@@ -215,21 +222,27 @@ class Constant(Values):
 
     def __repr__(self) -> str:
         array = np.asarray(self.value)
-        shown = array.tolist() if array.size <= 16 else f"<array of shape {array.shape}>"
+        shown = repr(array.tolist()) if array.size <= 16 else f"<array of shape {array.shape}>"
         return f"Constant({shown})"
 
     def _prepare(self, dtype: DType, shape: Shape) -> _core.Recipe:
         given = np.asarray(self.value)
+        if self._is_text():
+            raise TypeError(f"{dtype.name} cannot hold {self}; use numbers, or a string field")
         self._check_fit(given, dtype)
+        spread = self._spread(_converted(given, dtype), shape)
+        while spread.ndim and len(spread) and (spread.strides[0] == 0 or len(spread) == 1):
+            spread = spread[0, ...]  # the kernel repeats what is left
+        return _core.constant(dtype.number, np.ascontiguousarray(spread))
+
+    @staticmethod
+    def _spread(given: Array, shape: Shape) -> Array:
         try:
-            spread = np.broadcast_to(_converted(given, dtype), shape)
+            return np.broadcast_to(given, shape)
         except ValueError:
             raise ValueError(
                 f"a Constant of shape {given.shape} does not broadcast to the shape {shape}"
             ) from None
-        while spread.ndim and len(spread) and (spread.strides[0] == 0 or len(spread) == 1):
-            spread = spread[0, ...]  # the kernel repeats what is left
-        return _core.constant(dtype.number, np.ascontiguousarray(spread))
 
     def _check_fit(self, given: Array, dtype: DType) -> None:
         if given.size == 0:
@@ -244,6 +257,18 @@ class Constant(Values):
         if exact.dtype.kind == "f" and not (np.isfinite(exact) & (exact == exact.round())).all():
             raise ValueError(f"{dtype.name} cannot hold {self}; use whole numbers or a float dtype")
         self._check_whole_range(dtype, int(exact.min()), int(exact.max()))
+
+
+def _as_text(value: Any) -> Array | None:
+    """None unless every element is a string: NumPy would turn the numbers among them into text."""
+    given = np.array(value, object, order="C")
+    if not all(isinstance(each, str) for each in given.flat):
+        return None
+    for each in given.flat:
+        # NumPy's own strings drop a trailing NUL, and UTF-8 has no surrogates.
+        if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in each):
+            raise ValueError(f"Constant's text must be valid Unicode with no NUL, not {each!r:.80}")
+    return given.astype(str)
 
 
 def _converted(array: Array, dtype: DType) -> Array:

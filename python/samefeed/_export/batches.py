@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from samefeed._dtypes import Array
 from samefeed._errors import whole_number
 from samefeed._feed import Feed
@@ -64,9 +66,11 @@ def _renames(structure: Any) -> bool:
 
 
 def _on_host(name: object, tensor: Any) -> Array:
-    """Dense, and in native byte order."""
+    """Dense, and in native byte order. Python's strings become NumPy's."""
     view = view_of(tensor, f"field {name!r}")
     if view.dtype.numpy.hasobject:
+        if all(isinstance(each, str) and not each.endswith("\0") for each in tensor.flat):
+            return np.array(tensor, str, order="C")
         raise TypeError(f"field {name!r} holds Python objects; convert it to a numeric dtype")
     # As the only row of a table, so that a scalar is copied like any other tensor.
     table = replace(view, shape=(1, *view.shape), strides=(0, *view.strides))

@@ -30,6 +30,7 @@ def is_folder(path: str) -> bool:
 def write(batches: Batches, path: Path) -> None:
     # A zip's members are written one after another, so each field waits in a file of its own.
     spools: dict[str, Path] = {}
+    widest: dict[str, np.dtype[Any]] = {}  # of each field of strings
     rows = 0
     for step, batch in enumerate(batches):
         if step == 0:
@@ -38,7 +39,7 @@ def write(batches: Batches, path: Path) -> None:
             lengths = {array.shape[:1] for array in batch.values()}
             joined = batches.batched and len(lengths) == 1 and lengths != {()}
         table = batch if joined else {name: array[None] for name, array in batch.items()}
-        found = {name: _Column(array.dtype, array.shape[1:]) for name, array in table.items()}
+        found = {name: _column(array) for name, array in table.items()}
         if step == 0:
             columns = found
             _warn_of_widening(columns)
@@ -50,12 +51,22 @@ def write(batches: Batches, path: Path) -> None:
         rows += max(map(len, table.values()), default=0)
         for name, array in table.items():
             with spools[name].open("ab") as spool:
-                spool.write(_raw(array))
+                if array.dtype.kind == "U":
+                    widest[name] = np.promote_types(widest.get(name, array.dtype), array.dtype)
+                    np.save(spool, array)
+                else:
+                    spool.write(_raw(array))
 
     with zipfile.ZipFile(path, "w") as archive:
         for name, file in spools.items():
-            _add_member(archive, name, columns[name], rows, file)
+            dtype = widest.get(name, columns[name].dtype)
+            _add_member(archive, name, columns[name]._replace(dtype=dtype), rows, file)
             file.unlink()
+
+
+def _column(array: Array) -> _Column:
+    """Strings may have another width at each step."""
+    return _Column(np.dtype(str) if array.dtype.kind == "U" else array.dtype, array.shape[1:])
 
 
 def _add_member(
@@ -66,7 +77,11 @@ def _add_member(
     info = zipfile.ZipInfo(f"{name}.npy")  # undated, so that equal batches give equal files
     with archive.open(info, "w", force_zip64=True) as member, data.open("rb") as spool:
         npy.write_array_header_1_0(member, header)
-        shutil.copyfileobj(spool, member, 1 << 20)
+        if column.dtype.kind != "U":
+            shutil.copyfileobj(spool, member, 1 << 20)
+            return
+        while spool.peek(1):
+            member.write(np.load(spool).astype(column.dtype).tobytes())
 
 
 def _stored(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -27,8 +27,9 @@ def write(batches: Batches, path: Path) -> None:
         index = {}
         for number, (name, array) in enumerate(batch.items()):
             if from_numpy(array.dtype).code is None:
+                kind = "string" if array.dtype.kind == "U" else array.dtype
                 raise TypeError(
-                    f"field {name!r} is {array.dtype}, which TensorRT lacks; use another format"
+                    f"field {name!r} is {kind}, which TensorRT lacks; use another format"
                 )
             file = f"input_{number}.bin"
             (folder / file).write_bytes(array.tobytes())

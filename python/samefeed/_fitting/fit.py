@@ -114,7 +114,7 @@ def _ranked_as(source: Input, spec: Spec) -> Input:
 
 def _fitted(layout: Layout, match: Match, dtype: DType) -> Fitted:
     done = [match.reason]
-    if dtype.code is None:
+    if dtype.code is None or layout.input.dtype.code is None:
         raise TypeError(
             f"field {match.field!r} is {dtype.name}, which cannot be converted to the "
             f"{layout.input.dtype.name} of input {layout.input.name!r}"

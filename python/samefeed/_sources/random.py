@@ -1,18 +1,20 @@
 """A table of seeded random rows that is never stored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import prod
 from types import MappingProxyType
 from typing import Any
 
 from samefeed import _core
 from samefeed._device import Device
-from samefeed._dtypes import DTYPES
+from samefeed._dtypes import STRING, Array, field_dtype
 from samefeed._errors import whole_number
 from samefeed._field import STREAM_ELEMENTS, Field, stream_id
 from samefeed._public import public
-from samefeed._sources.base import ROW_BITS, Name, Part, Source, Spec
+from samefeed._sources.base import ROW_BITS, Name, Part, Slot, Source, Spec
 from samefeed._sources.subset import Subset
+from samefeed._strings import NUMBERS, speller
 
 
 @public
@@ -28,7 +30,8 @@ class Random(Source):
             stream_id(name)
             if not isinstance(field, Field):
                 raise TypeError(f"field {name!r} must be a Field(shape, dtype), not {field!r:.80}")
-            self._specs[name] = Spec(field.shape, DTYPES[field.dtype], field.batched, field.host)
+            dtype = field_dtype(field.dtype)
+            self._specs[name] = Spec(field.shape, dtype, field.batched, field.host)
         if rows is not None:
             rows = whole_number("rows", rows, bits=ROW_BITS)
             for name, field in self._fields.items():
@@ -44,6 +47,15 @@ class Random(Source):
         return MappingProxyType(self._fields)
 
     def _parts(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> list[Part]:
+        strings = {name: spec for name, spec in specs.items() if spec.dtype == STRING}
+        others = {name: spec for name, spec in specs.items() if name not in strings}
+        parts = [self._fill(others, order, device)] if others or not strings else []
+        if strings:
+            drawn = {name: replace(spec, dtype=NUMBERS) for name, spec in strings.items()}
+            parts.append(_StringPart(self._fill(drawn, order, device), drawn, self._fields))
+        return parts
+
+    def _fill(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> Part:
         plan = device.plan(order)
         for name, spec in specs.items():
             field = self._fields[str(name)]
@@ -51,7 +63,7 @@ class Random(Source):
             plan.add_fill(
                 field._recipe(), stream_id(str(name)), elements, field.batched, spec.dtype.number
             )
-        return [Part(list(specs), plan)]
+        return Part(list(specs), plan)
 
     def _stream_ends(self) -> tuple[int, int]:
         rows, steps = super()._stream_ends()
@@ -68,6 +80,23 @@ class Random(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Random.__init__(self, state["fields"])
         self._subset = Subset.restored(*state["subset"])
+
+
+class _StringPart(Part):
+    """Spells the numbers of another part. Its arrays hold objects, so they are always new."""
+
+    def __init__(
+        self, numbers: Part, drawn: Mapping[Name, Spec], fields: Mapping[str, Field]
+    ) -> None:
+        super().__init__(numbers.names, numbers.plan)
+        self._draw = numbers.array_maker(drawn)
+        self._spellers = {name: speller(fields[str(name)].values) for name in self.names}
+
+    def array_maker(self, specs: Mapping[Name, Spec]) -> Callable[[Slot], dict[Name, Array]]:
+        return self._make_arrays
+
+    def _make_arrays(self, slot: Slot) -> dict[Name, Array]:
+        return {name: self._spellers[name](drawn) for name, drawn in self._draw(slot).items()}
 
 
 def _rows_in_stream(field: Field) -> int:

@@ -33,7 +33,7 @@ class OrtTarget(Target):
         if not is_instance(value, C_MODULE, "OrtValue"):
             return None
         dtype = from_onnx(value.element_type()) if value.is_tensor() else None
-        if dtype is None:
+        if dtype is None or dtype.code is None:
             raise TypeError(f"it is an OrtValue of {value.data_type()}; use a numeric tensor")
         on_host = value.device_name().lower() == "cpu"
         device = CPU if on_host else Device("cuda", value.__dlpack_device__()[1])
