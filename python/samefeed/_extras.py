@@ -12,6 +12,8 @@ _EXTRA_OF = {
     "cupy": "cupy",
     "tensorflow": "tensorflow",
     "h5py": "hdf5",
+    "tensorrt": "tensorrt",
+    "matplotlib": "plot",
 }
 
 
