@@ -44,6 +44,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
                               PROPERTIES COMPILE_OPTIONS "${SAMEFEED_AVX2_FLAGS}")
   set_source_files_properties("${SAMEFEED_SOURCE}/cpu/avx512.cpp"
                               PROPERTIES COMPILE_OPTIONS "${SAMEFEED_AVX512_FLAGS}")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  samefeed_sources(SAMEFEED_HOST cpu neon.cpp)
 endif()
 
 find_package(Threads REQUIRED)

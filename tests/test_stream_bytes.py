@@ -359,3 +359,24 @@ def test_flush_to_zero_does_not_reach_threads_that_start_under_it(threads):
         threads(11)  # More than any other test has started.
         got = case.filled(0, 2**21)
     assert_same_bytes(got, alone)
+
+
+@pytest.mark.parametrize("case", WIDTHS, ids=str)
+def test_a_run_of_several_tiles(case, each_isa):
+    expected = case.expected(3, 7001)
+    for isa in each_isa():
+        assert_same_bytes(case.filled(3, 7001), expected, isa)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "bounds",
+    [(0, 1), (-1, 1), (0, 255), (1, 2), (-1, 0), (1000, 1008), (0.1, 0.7), (2**-14, 60_000)],
+    ids=str,
+)
+def test_ranges_with_and_without_a_folded_scaling(dtype, bounds, each_isa):
+    """Enough draws to meet nearly every one of the 2**16 that a narrow float has."""
+    case = Case(Uniform(*bounds), dtype)
+    expected = case.expected(0, 300_000)
+    for isa in each_isa():
+        assert_same_bytes(case.filled(0, 300_000), expected, isa)

@@ -38,11 +38,15 @@ struct Narrow {
   // The float32 whose last place is worth this format's smallest denormal.
   static constexpr uint32_t kDenormalAnchor = kRebias + ((kDropped + 1) << 23);
 
+  // A float32's bits, raised so that dropping the low ones rounds to nearest even.
+  static SF_INLINE uint32_t nudged(uint32_t bits) {
+    return bits + (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+  }
+
   // Rounds to nearest even, and drops the sign.
   static SF_INLINE uint32_t round_magnitude(float value) {
     const uint32_t bits = bit_cast<uint32_t>(value) & 0x7fffffffu;
-    const uint32_t nudge = (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
-    const uint32_t normal = (bits - kRebias + nudge) >> kDropped;
+    const uint32_t normal = (nudged(bits) - kRebias) >> kDropped;
     if constexpr (kRebias == 0) {
       return normal;
     } else {
@@ -59,8 +63,7 @@ struct Narrow {
   // For values known to be within the format's range.
   static SF_INLINE Bits encode(float value) {
     if constexpr (kRebias == 0) {
-      const uint32_t bits = bit_cast<uint32_t>(value);
-      return Bits((bits + (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped);
+      return Bits(nudged(bit_cast<uint32_t>(value)) >> kDropped);
     } else {
       return Bits(sign_of(value) | round_magnitude(value));
     }

@@ -33,6 +33,7 @@ struct OneLane {
     high = uint32_t(product >> 32);
     low = uint32_t(product);
   }
+  static SF_INLINE void keep_order(Words (&)[4]) {}
 };
 
 // Turns counters into output, in place. A round is a chain of dependent multiplications, so a
@@ -51,6 +52,7 @@ SF_INLINE void philox(const Key& key, typename Lanes::Words (&groups)[kGroups][4
       x[1] = low2;
       x[2] = Lanes::mix(high0, x[3], Lanes::splat(key.round[r][1]));
       x[3] = low0;
+      if (r >= 2) Lanes::keep_order(x);  // until then, some words are the same for all counters
     }
   }
 }

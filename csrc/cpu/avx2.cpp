@@ -8,7 +8,7 @@ namespace {
 
 struct Avx2 {
   using Words = __m256i;
-  static constexpr int kLanes = 8, kGroups = 3, kHalves = 8;
+  static constexpr int kLanes = 8, kGroups = 3, kHalves = 8, kPairs = 8;
 
   static SF_INLINE Words splat(uint32_t word) { return _mm256_set1_epi32(int(word)); }
 
@@ -19,7 +19,14 @@ struct Avx2 {
   }
 
   static SF_INLINE Words mix(Words a, Words b, Words key) {
-    return _mm256_xor_si256(a, _mm256_xor_si256(b, key));
+    Words early = _mm256_xor_si256(b, key);
+    asm("" : "+x"(early));  // or the compiler may put both after the multiplication that gives `a`
+    return _mm256_xor_si256(a, early);
+  }
+
+  // Left to itself, the compiler bunches each group's rounds, and the multipliers wait.
+  static SF_INLINE void keep_order(Words (&x)[4]) {
+    asm volatile("" : "+x"(x[0]), "+x"(x[1]), "+x"(x[2]), "+x"(x[3]));
   }
 
   // One shuffle collects the high halves, but swaps lanes 1 and 2 of every four. The low halves
@@ -46,6 +53,27 @@ struct Avx2 {
   static SF_INLINE void encode_halves(const float* values, uint16_t* out) {
     const __m128i halves = _mm256_cvtps_ph(_mm256_load_ps(values), _MM_FROUND_TO_NEAREST_INT);
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out), halves);
+  }
+
+  // The compiler would keep the pairs in order, with slow shuffles across the register's halves.
+  static SF_INLINE void split_pairs(const uint32_t* pairs, uint32_t* firsts, uint32_t* seconds) {
+    const Words a = load(pairs), b = load(pairs + kLanes);
+    store(shuffle<0x88>(a, b), firsts);
+    store(shuffle<0xdd>(a, b), seconds);
+  }
+
+  static SF_INLINE void join_pairs(const float* firsts, const float* seconds, float* pairs) {
+    const __m256 a = _mm256_load_ps(firsts), b = _mm256_load_ps(seconds);
+    _mm256_storeu_ps(pairs, _mm256_unpacklo_ps(a, b));
+    _mm256_storeu_ps(pairs + kLanes, _mm256_unpackhi_ps(a, b));
+  }
+
+  static SF_INLINE Words load(const uint32_t* words) {
+    return _mm256_loadu_si256(reinterpret_cast<const Words*>(words));
+  }
+
+  static SF_INLINE void store(Words words, uint32_t* out) {
+    _mm256_store_si256(reinterpret_cast<Words*>(out), words);
   }
 
   template <int kPick>

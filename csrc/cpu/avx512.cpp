@@ -10,7 +10,7 @@ namespace {
 // a round is six instructions.
 struct Avx512 {
   using Words = __m512i;
-  static constexpr int kLanes = 8, kGroups = 4, kHalves = 16;
+  static constexpr int kLanes = 8, kGroups = 4, kHalves = 16, kPairs = 0;
 
   static SF_INLINE Words splat(uint32_t word) { return _mm512_set1_epi32(int(word)); }
 
@@ -22,6 +22,8 @@ struct Avx512 {
   static SF_INLINE Words mix(Words a, Words b, Words key) {
     return _mm512_ternarylogic_epi32(a, b, key, 0x96);
   }
+
+  static SF_INLINE void keep_order(Words (&)[4]) {}
 
   static SF_INLINE void multiply(Words a, uint32_t factor, Words& high, Words& low) {
     low = _mm512_mul_epu32(a, splat(factor));

@@ -20,6 +20,8 @@ std::vector<const Kernels*> supported() {
   }
 #endif
   found.push_back(&kAvx512);
+#elif defined(__aarch64__)
+  found.push_back(&kNeon);
 #endif
   return found;
 }

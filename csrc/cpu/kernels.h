@@ -6,8 +6,11 @@
 
 namespace samefeed::cpu {
 
+// A short loop that is unrolled first is no longer vectorised.
+#define SF_KEEP_LOOP _Pragma("GCC unroll 1")
+
 constexpr size_t kCacheLine = 64;
-constexpr size_t kTileBlocks = 96;  // a multiple of what any instruction set makes at a time
+constexpr size_t kTileBlocks = 192;  // a multiple of what any instruction set makes at a time
 constexpr size_t kMaxTileElements = kTileBlocks * kBlockBytes;
 
 // Memory about to be written. Fetching it while Philox runs hides the wait for it.
@@ -27,6 +30,6 @@ struct Kernels {
   void (*permute)(const Permutation&, uint32_t tweak, uint64_t* indices, size_t count);
 };
 
-extern const Kernels kScalar, kAvx2, kAvx512;
+extern const Kernels kScalar, kAvx2, kAvx512, kNeon;
 
 }  // namespace samefeed::cpu

@@ -1,9 +1,13 @@
 // The bodies of the kernels. Each instruction set's file supplies an `Isa` for what compilers
-// vectorise badly (Philox's multiplications, float16) and leaves the samplers to the compiler.
+// vectorise badly and leaves the samplers to the compiler. An `Isa` has Philox's `Lanes`, and:
+//   kLanes, kGroups  counters in a vector, and vectors in flight: `count_from`, `store`
+//   kHalves          floats that `encode_halves` rounds to float16, or 0
+//   kPairs           pairs that `split_pairs` and `join_pairs` rearrange, or 0
 #pragma once
 
 #include "core/convert.h"
 #include "cpu/kernels.h"
+#include "cpu/sampling.h"
 
 namespace samefeed::cpu {
 namespace {  // every instruction set keeps its own copy
@@ -42,41 +46,6 @@ void philox_loop(const Key& shared_key, uint64_t id, uint64_t first, size_t coun
   for (; done < count; done += Isa::kLanes) {
     philox_groups<Isa, 1>(key, id, low + uint32_t(done), high, out + done * kBlockBytes);
   }
-}
-
-template <class Sampler>
-__attribute__((noinline)) void run_sampler(const Sampler sampler,
-                                           const typename Sampler::Draw* __restrict draws,
-                                           size_t count, typename Sampler::Value* __restrict out) {
-  for (size_t group = 0; group < count / Sampler::kGroup; ++group) {
-    sampler(draws + group * Sampler::kGroup, out + group * Sampler::kGroup);
-  }
-}
-
-template <class Isa, class Format>
-void encode_loop(const float* __restrict values, size_t count,
-                 typename Format::Bits* __restrict out) {
-  size_t i = 0;
-  if constexpr (std::is_same_v<Format, Float16> && Isa::kHalves > 0) {
-    for (; i + Isa::kHalves <= count; i += Isa::kHalves) Isa::encode_halves(values + i, out + i);
-  }
-  for (; i < count; ++i) out[i] = Format::encode(values[i]);
-}
-
-template <class Isa>
-void sample_loop(const Recipe& recipe, const void* in, size_t count, void* to) {
-  visit_sampler(recipe, [&](auto sampler, auto format) {
-    using Format = decltype(format);
-    const auto* draws = static_cast<const typename decltype(sampler)::Draw*>(in);
-    auto* out = static_cast<typename Format::Bits*>(to);
-    if constexpr (std::is_same_v<typename Format::Bits, typename Format::Value>) {
-      run_sampler(sampler, draws, count, out);
-    } else {
-      alignas(kCacheLine) float values[kMaxTileElements / 2];  // draws have 16 bits or more
-      run_sampler(sampler, draws, count, values);
-      encode_loop<Isa, Format>(values, count, out);
-    }
-  });
 }
 
 template <class From, class To>

@@ -1,0 +1,101 @@
+// Cheaper spellings of the commonest samplers, for vector units. Each says when it applies, and
+// then gives exactly the values of the sampler that it stands for.
+#pragma once
+
+#include <optional>
+
+#include "core/recipe.h"
+
+namespace samefeed::cpu {
+namespace {  // every instruction set keeps its own copy
+
+// `Uniform` with `below_two` folded into the scaling, and no clamp from below.
+template <class DrawType>
+struct FoldedUniform {
+  using Draw = DrawType;
+  using Value = float;
+  static constexpr int kGroup = 1;
+  float offset, scale, most;
+
+  SF_INLINE float of_cell(uint32_t cell) const {
+    return smaller(fused(float(int32_t(cell)), scale, offset), most);
+  }
+  SF_INLINE void operator()(const Draw* draw, Value* value) const {
+    *value = of_cell(sizeof(Draw) == 2 ? *draw : *draw >> 8);
+  }
+};
+
+// Two bfloat16 values from the halves of a word: no vector is widened or narrowed.
+struct BFloat16Pair {
+  using Draw = uint32_t;
+  using Value = uint32_t;
+  static constexpr int kGroup = 1;
+  FoldedUniform<uint16_t> uniform;
+
+  SF_INLINE uint32_t nudged(uint32_t cell) const {
+    return BFloat16::nudged(bit_cast<uint32_t>(uniform.of_cell(cell)));
+  }
+  SF_INLINE void operator()(const Draw* draw, Value* value) const {
+    *value = nudged(*draw & 0xffffu) >> 16 | (nudged(*draw >> 16) & 0xffff0000u);
+  }
+};
+
+// `Integers` with a count below 2^16, whose products need no more than 32-bit lanes.
+template <class Whole>
+struct FewIntegers {
+  using Draw = uint32_t;
+  using Value = Whole;
+  static constexpr int kGroup = 1;
+  Whole low;
+  uint32_t count;
+
+  SF_INLINE void operator()(const Draw* draw, Value* value) const {
+    *value = Whole(low + (((*draw >> 16) * count + ((*draw & 0xffffu) * count >> 16)) >> 16));
+  }
+};
+
+// `Integers` with a count of 256.
+template <class Whole>
+struct WholeBytes {
+  using Draw = uint8_t;
+  using Value = Whole;
+  static constexpr int kGroup = 1;
+  Whole low;
+
+  SF_INLINE void operator()(const Draw* draw, Value* value) const { *value = Whole(low + *draw); }
+};
+
+// `shortcut(sampler)` is an optional sampler, or null where a kind of sampler has none.
+template <class Sampler>
+SF_INLINE std::nullptr_t shortcut(const Sampler&) {
+  return nullptr;
+}
+
+// The one rounding stays the same as long as the folded constants are exact.
+template <class Draw>
+SF_INLINE std::optional<FoldedUniform<Draw>> shortcut(const Uniform<Draw, float>& sampler) {
+  const Scaling<float>& scaling = sampler.scaling;
+  constexpr float kCell = sizeof(Draw) == 2 ? 0x1p-15f : 0x1p-23f;
+  const float scale = scaling.scale * kCell;
+  const float to_middle = sizeof(Draw) == 2 ? scale / 2 : 0;
+  const float offset = scaling.offset + to_middle;
+  const bool exact = scaling.scale >= 0x1p-100f && offset - to_middle == scaling.offset &&
+                     offset - scaling.offset == to_middle;
+  if (!exact || offset < scaling.least) return std::nullopt;
+  return FoldedUniform<Draw>{offset, scale, scaling.most};
+}
+
+template <class Whole>
+SF_INLINE std::optional<FewIntegers<Whole>> shortcut(
+    const Integers<uint32_t, Whole, false>& sampler) {
+  return FewIntegers<Whole>{Whole(sampler.range.low), uint32_t(sampler.range.count)};
+}
+
+template <class Whole>
+SF_INLINE std::optional<WholeBytes<Whole>> shortcut(const Integers<uint8_t, Whole, true>& sampler) {
+  if (sampler.range.count != 256) return std::nullopt;
+  return WholeBytes<Whole>{Whole(sampler.range.low)};
+}
+
+}  // namespace
+}  // namespace samefeed::cpu
