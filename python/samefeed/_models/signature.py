@@ -54,32 +54,42 @@ def graph_inputs(graph: GraphProto) -> list[Input]:
 def session_inputs(session: InferenceSession, graph: GraphProto) -> list[Input]:
     """Return a session's inputs. Its options may have fixed dimensions that `graph` leaves open."""
     # A session reports a scalar and a tensor of unknown rank alike.
-    rankless = {value.name for value in graph.input if declared_dims(value.type) is None}
+    declared = {value.name: declared_dims(value.type) for value in graph.input}
     element_types = dict(require("onnx").TensorProto.DataType.items())
     inputs = []
     for arg in session.get_inputs():
-        kind, _, element = arg.type.removesuffix(")").partition("(")
+        kind, _, element = arg.type.removeprefix("optional(").rstrip(")").partition("(")
         dtype = from_onnx(element_types.get(element.upper(), 0)) if kind == "tensor" else None
         if dtype is None:
             _refuse(arg.name, arg.type)
-        dims = None if arg.name in rankless and not arg.shape else _dims(arg.name, arg.shape)
-        inputs.append(Input(arg.name, dtype, dims))
+        dims = arg.shape or declared.get(arg.name, [])
+        inputs.append(Input(arg.name, dtype, None if dims is None else _dims(arg.name, dims)))
     return inputs
+
+
+def tensor_type(value_type: TypeProto) -> TypeProto.Tensor:
+    """Return the tensor that a type describes. An optional one is simply always given."""
+    return _unwrapped(value_type).tensor_type
+
+
+def _unwrapped(value_type: TypeProto) -> TypeProto:
+    optional = value_type.HasField("optional_type")
+    return value_type.optional_type.elem_type if optional else value_type
 
 
 def declared_dims(value_type: TypeProto) -> list[int | str] | None:
     """Return each axis's size or name (empty if it has neither), or None for an unknown rank."""
-    if not value_type.tensor_type.HasField("shape"):
+    if not tensor_type(value_type).HasField("shape"):
         return None
-    dims = value_type.tensor_type.shape.dim
+    dims = tensor_type(value_type).shape.dim
     return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in dims]
 
 
 def _from_value_info(value: ValueInfoProto) -> Input:
-    kind = value.type.WhichOneof("value")
+    kind = _unwrapped(value.type).WhichOneof("value")
     if kind != "tensor_type":
         _refuse(value.name, (kind or "undefined").removesuffix("_type"))
-    element = value.type.tensor_type.elem_type
+    element = tensor_type(value.type).elem_type
     dtype = from_onnx(element)
     if dtype is None:
         names = {number: name for name, number in require("onnx").TensorProto.DataType.items()}
@@ -100,5 +110,5 @@ def _dims(name: str, declared: Iterable[int | str | None]) -> tuple[Dim, ...]:
 def _refuse(name: str, kind: str) -> NoReturn:
     raise TypeError(
         f"input {name!r} has type {kind}, which samefeed cannot make; "
-        f"it makes dense tensors of {', '.join(DTYPES)}"
+        f"it makes dense tensors of {', '.join(DTYPES)} and strings"
     )

@@ -1,0 +1,137 @@
+"""Computes the small tensors that a graph builds its shapes and positions from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samefeed._dtypes import from_onnx
+from samefeed._extras import require
+from samefeed._models.flow.step import Step, Tensor
+
+_MOST_WHOLE_NUMBERS = 2**16
+_MOST_FLOATS = 64  # Scales and the like. Longer runs of floats are activations.
+
+Array = NDArray[Any]
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Tell whether a tensor's values are worth keeping."""
+    dtype, count = from_onnx(tensor.element), tensor.elements
+    if dtype is None or count is None or dtype.numpy.kind not in "biuf":
+        return False
+    return count <= (_MOST_FLOATS if dtype.kind == "f" else _MOST_WHOLE_NUMBERS)
+
+
+def with_value(step: Step, output: Tensor) -> Tensor:
+    """Return a node's first output with its values, if they follow from what is known."""
+    kind = step.operator.type
+    values = [tensor.value for tensor in step.inputs]
+    if kind in _FROM_SHAPES:
+        fold = _FROM_SHAPES[kind] if step.tensor(0).elements is not None else None
+    elif any(value is None and step.has(slot) for slot, value in enumerate(values)):
+        fold = _never_padding if kind == "Equal" else None
+    else:
+        fold = _FOLDS.get(kind, _reshaped if kind in _RESHAPES else None)
+    dtype = from_onnx(output.element)
+    if fold is None or dtype is None or step.misfits or not is_small(output):
+        return output
+    value = fold(step, *values)
+    if value is None:
+        return output
+    array = np.asarray(value).astype(dtype.numpy, copy=False)
+    shape: Any = output.shape
+    return output._replace(
+        value=array.reshape(shape) if fold is _reshaped else np.broadcast_to(array, shape)
+    )
+
+
+def _never_padding(step: Step, ids: Array | None, token: Array | None) -> bool | None:
+    """Random ids are hardly ever the padding token, so models that count the rest count all."""
+    is_ids = len(step.shape(0)) == 2 and step.tensor(0).element in (6, 7)
+    return False if is_ids and token is not None and token.size == 1 else None
+
+
+def _reshaped(step: Step, data: Array, *_: object) -> Array:
+    return data
+
+
+def _slice(step: Step, data: Array, *_: object) -> Array:
+    starts, ends = step.ints(1, "starts") or [], step.ints(2, "ends") or []
+    axes = step.ints(3, "axes") or range(len(starts))
+    index = [slice(None)] * data.ndim
+    for axis, *bounds in zip(axes, starts, ends, step.ints(4) or [1] * len(starts), strict=True):
+        index[axis] = slice(*bounds)
+    return data[tuple(index)]
+
+
+def _divide(step: Step, a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
+
+
+def _filled(step: Step, shape: Array) -> Any:
+    value = step.attribute("value")
+    return 0 if value is None else require("onnx").numpy_helper.to_array(value).flat[0]
+
+
+def _cumulative(step: Step, data: Array, axis: Array) -> Array | None:
+    plain = not step.attribute("exclusive") and not step.attribute("reverse")
+    return np.cumsum(data, axis.item()) if plain else None
+
+
+def _clip(step: Step, data: Array, low: Any = None, high: Any = None) -> Any:
+    low, high = step.attribute("min", low), step.attribute("max", high)
+    return data if low is None and high is None else np.clip(data, low, high)
+
+
+def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    def fold(step: Step, data: Array, *_: object) -> Any:
+        axes = tuple(step.ints(1, "axes") or ())
+        if not axes and step.attribute("noop_with_empty_axes"):
+            return data
+        return reduce(data, axes or None, keepdims=bool(step.attribute("keepdims", 1)))
+
+    return fold
+
+
+def _applied(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda step, *values: function(*values)
+
+
+_RESHAPES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_FROM_SHAPES: dict[str, Callable[..., Any]] = {
+    "Shape": lambda step, _: step.shape(0)[step.attribute("start") : step.attribute("end")],
+    "Size": lambda step, _: step.tensor(0).elements,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs, "Add": np.add, "And": np.logical_and, "Ceil": np.ceil, "Equal": np.equal,
+    "Floor": np.floor, "Greater": np.greater, "GreaterOrEqual": np.greater_equal, "Less": np.less,
+    "LessOrEqual": np.less_equal, "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not,
+    "Or": np.logical_or, "Pow": np.power, "Range": np.arange, "Reciprocal": np.reciprocal,
+    "Round": np.round, "Sqrt": np.sqrt, "Sub": np.subtract, "Tile": np.tile, "Where": np.where,
+    "Xor": np.logical_xor,
+}  # fmt: skip
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{kind: _applied(function) for kind, function in _FUNCTIONS.items()},
+    "CastLike": lambda step, data, like: data,
+    "Clip": _clip,
+    "Concat": lambda step, *parts: np.concatenate(parts, step.attribute("axis", 1)),
+    "ConstantOfShape": _filled,
+    "CumSum": _cumulative,
+    "Div": _divide,
+    "Expand": lambda step, data, shape: data,
+    "Gather": lambda step, data, indices: np.take(data, indices, step.attribute("axis", 0)),
+    "Max": lambda step, *values: functools.reduce(np.maximum, values),
+    "Min": lambda step, *values: functools.reduce(np.minimum, values),
+    "Mod": lambda step, a, b: np.fmod(a, b) if step.attribute("fmod") else np.mod(a, b),
+    "ReduceMax": _reduction(np.max),
+    "ReduceMin": _reduction(np.min),
+    "ReduceProd": _reduction(np.prod),
+    "ReduceSum": _reduction(np.sum),
+    "Slice": _slice,
+    "Transpose": lambda step, data: np.transpose(data, step.attribute("perm")),
+}
