@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import samefeed as sf
-from onnx_models import lookup, relu, save
+from onnx_models import build, lookup, relu, save
 from samefeed._cli import main
 from samefeed._device import Device
 
@@ -52,7 +52,7 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(Device, "check", lambda device: None)
     monkeypatch.setattr(Device, "synchronize", lambda device: fake.events.append(f"wait {device}"))
-    monkeypatch.setattr("samefeed._cli.bench.Feed", feed)
+    monkeypatch.setattr("samefeed._cli.measuring.Feed", feed)
     monkeypatch.setattr("samefeed._cli.timing.perf_counter", clock)
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: fake.available)
@@ -120,3 +120,19 @@ def test_compare_host_feeds_from_the_cpu_and_leaves_outputs_on_the_device(gpu, b
 def test_the_replay_command_keeps_the_device(bench):
     _, _, err = bench("--provider", "tensorrt", "--values", "ids=constant:5", model=lookup(5))
     assert "--device cuda:1 --provider tensorrt" in err.splitlines()[-1]
+
+
+def test_a_sweep_compares_each_point_and_loads_once(gpu, bench, tmp_path):
+    flags = ["--compare-host", "--batch-size=1,2"]
+    points = json.loads(bench(*flags, "--json")[1])["points"]
+    assert (gpu.events.count("load"), gpu.events.count("run")) == (1, 4)
+    gains = [each["samples_per_second"] / each["host"]["samples_per_second"] for each in points]
+    rows = bench(*flags, f"--plot={tmp_path / 'a.svg'}")[1].splitlines()[-2:]
+    assert [row.split()[-1] for row in rows] == [f"{gain:.2f}x" for gain in gains]
+    assert "dashed from the host" in (tmp_path / "a.svg").read_text()
+
+
+def test_compare_host_leaves_strings_on_the_host(gpu, bench):
+    outputs = "float[N] y, string[N] text"
+    bench("--compare-host", model=build("float[N] x", "y = Neg(x) text = Cast<to = 8>(x)", outputs))
+    assert ("y on cuda:1" in gpu.events, "text on cuda:1" in gpu.events) == (True, False)

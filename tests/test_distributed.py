@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.distributed
@@ -22,6 +23,7 @@ from samefeed._cli.ranks import Job, Shard
 from samefeed._cli.report import figures, show_report
 from samefeed._cli.timing import Timings
 from samefeed._device import Device
+from samefeed._machine import usable_cores
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed_training.py"
 LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo0" if sys.platform == "darwin" else "lo"
@@ -178,6 +180,39 @@ def test_bench_prints_one_report_and_succeeds(tmp_path):
         status, out, err = finished(job)
     assert status == 0, err
     assert re.findall(r"^(Model|Rank|\d|Total) ", out, re.M) == ["Model", "Rank", "0", "1", "Total"]
+
+
+def test_a_point_that_fails_on_one_rank_loses_no_other(tmp_path):
+    """Rows 3 and 5 are out of range. At step 1, rank 1 meets one, then rank 0, then neither."""
+    path, data = save(lookup(5), tmp_path), tmp_path / "ids.npy"
+    np.save(data, np.array([0, 0, 0, 5, 0, 5, *[0] * 6])[:, None])
+    flags = [f"--data={data}", "--batch-size=1,2,3", "--start=1", "--warmup=0", "--steps=1"]
+    with torchrun(2, "-m", "samefeed", "--", "bench", path, *flags, "--json") as job:
+        status, out, _ = finished(job)
+    first, second, last = json.loads(out)["points"]
+    assert (status, first["error"][:7], second["error"][:7]) == (1, "rank 1:", "rank 0:")
+    assert "--shard 1/2" in first["replay"]
+    assert (last["error"], len(last["ranks"])) == (None, 2)
+    assert last["threads"] == max(usable_cores() // 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "variable", "used"),
+    [(1, [], "", 0), (3, [], "", 2), (16, [], "", 1), (3, ["--threads=5"], "", 5), (3, [], "1", 0)],
+)
+def test_local_ranks_share_the_cores(monkeypatch, threads, tmp_path, ranks, flags, variable, used):
+    run, seen = onnxruntime.InferenceSession.run_with_iobinding, set()
+
+    def recording(session, binding):
+        seen.add(session.get_session_options().intra_op_num_threads)
+        run(session, binding)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", recording)
+    monkeypatch.setattr(bench, "joined_job", lambda _: nullcontext(Job(Shard(), local_ranks=ranks)))
+    monkeypatch.setattr("samefeed._cli.resources.usable_cores", lambda: 8)
+    monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", variable)
+    assert main(["bench", save(relu(), tmp_path), "--steps=1", *flags]) == 0
+    assert seen == {used}
 
 
 def test_the_total_is_all_samples_over_the_slowest_ranks_time():

@@ -78,14 +78,18 @@ def replays_graph(session: Any) -> bool:
     )
 
 
+def is_numeric(node: Any) -> bool:
+    """Whether an input or output can lie on a device: strings, sequences and maps cannot."""
+    kind: str = node.type
+    return kind.startswith("tensor(") and kind != "tensor(string)"
+
+
 def _bound(session: Any, batch: Batch, device: Device) -> Any:
     binding = session.io_binding()
     for name, value in batch.items():
         binding.bind_ortvalue_input(name, value)
     for node in session.get_outputs():
-        # Strings and sequences exist only on the host.
-        numeric = node.type.startswith("tensor(") and node.type != "tensor(string)"
-        place = device if numeric else CPU
+        place = device if is_numeric(node) else CPU
         binding.bind_output(node.name, place.kind, place.index)
     return binding
 

@@ -49,7 +49,7 @@ def _cgroup_numbers(*names: str) -> list[int]:
     return numbers if min(numbers, default=0) > 0 else []
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
         "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
@@ -66,7 +66,7 @@ def host_memory() -> int:
 
 def configure() -> None:
     """At import. A bad setting is left for first use, where a program can report it."""
-    set_num_threads(_usable_cores())
+    set_num_threads(usable_cores())
     with suppress(ValueError):
         apply_environment()
 

@@ -4,39 +4,21 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
-import socket
-from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+import sys
 
-from samefeed._cli.data_flags import add_data_flags, data_words, fitted_data
-from samefeed._cli.demo import demo_model
-from samefeed._cli.input_flags import add_input_flags, at_least, describe_inputs, input_words
-from samefeed._cli.providers import PROVIDERS, open_session, with_outputs_on
-from samefeed._cli.ranks import Job, Shard, joined_job, parse_shard
-from samefeed._cli.report import Json, data_facts, figures, input_facts, show_report
-from samefeed._cli.terminal import complain, progress, shell_command
-from samefeed._cli.timing import StepError, Timings, time_steps
-from samefeed._device import Device, parse_device
-from samefeed._feed import Feed
-from samefeed._fitting import Fit
-from samefeed._sources import Random
-
-if TYPE_CHECKING:
-    from onnxruntime import IOBinding
+from samefeed._cli.data_flags import add_data_flags
+from samefeed._cli.input_flags import add_input_flags, at_least
+from samefeed._cli.measuring import Bench
+from samefeed._cli.plot import check_plot, write_plot
+from samefeed._cli.providers import PROVIDERS
+from samefeed._cli.ranks import Failure, Job, joined_job, parse_shard
+from samefeed._cli.replay import complain_of, failed_step, not_finite_failure
+from samefeed._cli.report import Json, show_report
+from samefeed._cli.sweep import Sweep, measure_points, sweep_report
+from samefeed._cli.sweep_table import point_name, show_sweep
+from samefeed._cli.timing import StepError
 
 HELP = "Time an ONNX model in ONNX Runtime, with a fresh batch every step."
-
-
-class _Result(NamedTuple):
-    """What one rank measured."""
-
-    shard: Shard
-    machine: str
-    device: str
-    timings: Timings
-    from_host: Timings | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", nargs="?", metavar="MODEL", help="an ONNX file (default: a small built-in network)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
-    add_input_flags(parser)
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw latency and throughput, as .png, .svg or .pdf"
+    )
+    add_input_flags(parser, sweep=True)
     add_data_flags(parser)
 
     steps = parser.add_argument_group("steps", "A batch depends on the seed and the step alone.")
@@ -81,6 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="ONNX Runtime's execution provider (default: the device's own)",
     )
     device.add_argument(
+        "--threads",
+        type=at_least(1),
+        metavar="N",
+        help="ONNX Runtime's threads (default: its own choice, or a rank's share of the cores)",
+    )
+    device.add_argument(
         "--compare-host",
         action="store_true",
         help="also time batches that are made on the host and copied to the GPU",
@@ -88,133 +79,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model = demo_model() if args.model is None else args.model
-    with joined_job(args.shard) as job, fitted_data(model, args) as fit:
-        try:
-            report = _measure(args, job, model, fit)
-        except StepError as error:
-            replay = _replay(args, error.step, job.shard)
-            complain("error", f"{_whose(job.shard)}{error}", f"Replay it with: {replay}")
-            return 1
+    sweep = Sweep.of(args)
+    with joined_job(args.shard) as job:
+        if args.plot is not None and job.leads:
+            check_plot(args.plot, sweep, (args.model, args.data))
+        bench = Bench(args, job, sweep=sweep.size > 1)
+        return (_run_sweep if sweep.size > 1 else _run_one)(bench, sweep, args)
+
+
+def _run_one(bench: Bench, sweep: Sweep, args: argparse.Namespace) -> int:
+    (flags,) = sweep.points(args)
+    try:
+        report = bench.measure(flags)
+    except StepError as error:
+        complain_of(failed_step(flags, error, bench.job.shard))
+        return 1
     # torchrun stops every rank as soon as one fails, so only the one that prints may.
-    return _print(args, report, job) if job.leads else 0
-
-
-def _print(args: argparse.Namespace, report: Json, job: Job) -> int:
+    if not bench.job.leads:
+        return 0
     if args.json:
         print(json.dumps(report, indent=2))
     else:
         show_report(report)
-    if (found := report["not_finite"]) is not None:
-        whose = _whose(job.shard._replace(rank=found.get("rank", 0)))
-        complain(
-            "error",
-            f"{whose}output {found['output']!r} is not finite at step {found['step']} "
-            f"(NaN or infinity in {found['count']} of {args.warmup + args.steps} steps)",
-            f"Replay it with: {found['replay']}",
-        )
-        return 1
-    return 0
+    if (failure := not_finite_failure(report, bench.job.shard)) is not None:
+        complain_of(failure)
+    if args.plot is not None:
+        write_plot(args.plot, sweep, [report | {"error": None}])
+    return int(failure is not None)
 
 
-def _whose(shard: Shard) -> str:
-    return f"rank {shard.rank}: " if shard.world > 1 else ""
+def _run_sweep(bench: Bench, sweep: Sweep, args: argparse.Namespace) -> int:
+    points: list[Json] = []
+    try:
+        points.extend(measure_points(bench, sweep, args))
+    except BaseException:  # Whatever ends it early, Ctrl-C included, the finished rows are kept.
+        if points and bench.job.leads:
+            _print_sweep(sweep, args, points, bench.job)
+        raise
+    if not bench.job.leads:
+        return 0
+    errors = {(point["error"], point.get("replay")) for point in points}
+    if len(errors) == 1 and points[0]["error"] is not None:
+        raise ValueError(points[0]["error"])  # It is not about the sizes.
+    return _print_sweep(sweep, args, points, bench.job)
 
 
-def _measure(args: argparse.Namespace, job: Job, model: str | bytes, fit: Fit | None) -> Json:
-    device, provider = _placement(args, job)
-    description = describe_inputs(model, args) if fit is None else fit.description
-    size = description.batch_size
-
-    def feed_on(where: str) -> Feed:
-        source = Random(description.fields) if fit is None else fit.source
-        return Feed(source, size, seed=args.seed, shard=job.shard, device=where, to="ort")
-
-    # The feed comes first: it refuses bad input at once, and a session can take minutes to build.
-    feed = feed_on(str(device))
-    session = open_session(model, device, provider)
-    total = args.warmup + args.steps
-
-    def timed(label: str, bindings: Iterator[IOBinding]) -> Timings:
-        steps = range(args.start, args.start + total)
-        with progress(label, total) if job.leads else nullcontext(lambda: None) as advance:
-            return time_steps(session, bindings, device, steps, args.warmup, advance, job.wait)
-
-    timings = timed("Running", feed.bind(session, start=args.start))
-    from_host = None
-    if args.compare_host:
-        bindings = with_outputs_on(device, session, feed_on("cpu").bind(session, start=args.start))
-        from_host = timed("Running from the host", bindings)
-    results = job.gather(_Result(job.shard, socket.gethostname(), str(device), timings, from_host))
-
-    report = {
-        "model": args.model,
-        "provider": session.get_providers()[0],
-        "device": str(device),
-        "batch_size": size,
-        "dims": description.dims,
-        "seed": args.seed,
-        "start": args.start,
-        "warmup": args.warmup,
-        "steps": args.steps,
-        "inputs": input_facts(description),
-        **_summary(args, results, size),
-    }
-    if fit is not None:
-        report |= data_facts(fit, args.data, (args.start + total) * size * job.shard.world)
-    if args.shard is not None:
-        report["shard"] = list(args.shard)
-    if job.launched:
-        report["ranks"] = [
-            {"rank": each.shard.rank, "machine": each.machine, "device": each.device}
-            | _summary(args, [each], size)
-            for each in results
-        ]
-    return report
-
-
-def _summary(args: argparse.Namespace, results: list[_Result], batch_size: int) -> Json:
-    summary = figures([result.timings for result in results], batch_size)
-    summary["not_finite"] = _not_finite(args, results)
-    if from_host := [result.from_host for result in results if result.from_host]:
-        summary["host"] = figures(from_host, batch_size)
-    return summary
-
-
-def _placement(args: argparse.Namespace, job: Job) -> tuple[Device, str]:
-    """Return a device that works, and the provider to run on it."""
-    device = parse_device(args.device, job.local_rank)
-    provider = args.provider or device.kind
-    if (provider == "cpu") != (device.kind == "cpu"):
-        needed = "cpu" if provider == "cpu" else "cuda"
-        raise ValueError(f"--provider {provider} needs --device {needed}, not {device}")
-    if args.compare_host and device.kind == "cpu":
-        raise ValueError("--compare-host needs --device cuda: on the CPU there is nothing to copy")
-    device.check()
-    return device, provider
-
-
-def _not_finite(args: argparse.Namespace, results: list[_Result]) -> Json | None:
-    found = [(step, each.shard, name) for each in results for step, name in each.timings.not_finite]
-    if not found:
-        return None
-    step, shard, output = min(found)
-    count = len({step for step, _, _ in found})
-    first = {"step": step, "output": output, "count": count, "replay": _replay(args, step, shard)}
-    return first | {"rank": shard.rank} if shard.world > 1 else first
-
-
-def _replay(args: argparse.Namespace, step: int, shard: Shard) -> str:
-    """Return the command that runs one step alone, on the same bytes."""
-    words = ["samefeed", "bench"]
-    if args.model is not None:
-        words.append(os.path.join(".", args.model) if args.model.startswith("-") else args.model)
-    words += input_words(args) + data_words(args)
-    if args.device != "cpu":
-        words += ["--device", args.device]
-    if args.provider is not None:
-        words += ["--provider", args.provider]
-    if shard.world > 1:
-        words += ["--shard", f"{shard.rank}/{shard.world}"]
-    words += ["--seed", str(args.seed), "--start", str(step), "--warmup", "0", "--steps", "1"]
-    return shell_command(words)
+def _print_sweep(sweep: Sweep, args: argparse.Namespace, points: list[Json], job: Job) -> int:
+    report = sweep_report(sweep, args, points)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        show_sweep(sweep, report)
+    sys.stdout.flush()
+    failures = []
+    for point in points:
+        if point["error"] is None:
+            failure = not_finite_failure(point, job.shard)
+        else:
+            failure = Failure(point["error"], point["replay"])
+        if failure is not None:
+            failures.append((point_name(sweep, point), failure))
+    if failures:
+        name, first = failures[0]
+        complain_of(first, f"{len(failures)} of {sweep.size} points failed, first {name}: ")
+    if args.plot is not None and any(point["error"] is None for point in points):
+        write_plot(args.plot, sweep, points)
+    return int(bool(failures))

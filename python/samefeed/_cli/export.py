@@ -7,7 +7,7 @@ import os
 
 from samefeed._cli.input_flags import add_input_flags, at_least, describe_inputs
 from samefeed._cli.report import input_facts, input_table
-from samefeed._cli.terminal import progress, shell_command, show, table
+from samefeed._cli.terminal import path_word, progress, shell_command, show, table
 from samefeed._export import FORMATS, trtexec, write_batches
 from samefeed._export.batches import Batches
 from samefeed._feed import Feed
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
         dynamic = [each.name for each in load(args.model).inputs if each.dynamic_axes()]
         print(f"\nFor trtexec:\n{shell_command(trtexec.arguments(args.output, dynamic))}")
     elif args.format == "onnx-test":
-        beside = os.path.join(args.output, os.path.basename(args.model))
-        copy, test = ["cp", args.model, beside], ["onnxruntime_perf_test", beside]
+        beside = path_word(os.path.join(args.output, os.path.basename(args.model)))
+        copy, test = ["cp", path_word(args.model), beside], ["onnxruntime_perf_test", beside]
         print(
             f"\nThe data must lie beside the model:\n{shell_command(copy)} && {shell_command(test)}"
         )

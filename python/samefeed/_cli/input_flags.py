@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ _DISTRIBUTIONS: dict[str, tuple[Callable[..., Values], str]] = {
     "bernoulli": (Bernoulli, "P"),
     "constant": (Constant, "VALUE"),
     "prefix": (Prefix, "LOW,HIGH"),
+    "text": (Constant, "TEXT"),
 }
 
 
@@ -31,14 +32,23 @@ class _Setting:
     text: str
 
 
-def add_input_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("inputs", "Whatever is not given is read from the model.")
+def add_input_flags(parser: argparse.ArgumentParser, sweep: bool = False) -> None:
+    """With `sweep`, the batch size and each dimension's size are lists."""
+    about = "Whatever is not given is read from the model."
+    more = "[,N...]" if sweep else ""
+    group = parser.add_argument_group(
+        "inputs", f"{about} Lists of sizes are swept, in every combination." if sweep else about
+    )
     group.add_argument(
-        "--batch-size", type=at_least(1), metavar="N", help="samples in a step (default: 1)"
+        "--batch-size",
+        type=_listed(at_least(1)) if sweep else at_least(1),
+        metavar=f"N{more}",
+        help="samples in a step (default: 1)",
     )
     forms = ", ".join(f"{kind}:{form}" for kind, (_, form) in _DISTRIBUTIONS.items())
+    sizes: Callable[[str], object] = _listed(_whole) if sweep else _whole
     for flag, form, parse, meaning in (
-        ("--dim", "NAME=N", _whole, "the size of a named dimension"),
+        ("--dim", f"NAME=N{more}", sizes, "the size of a named dimension"),
         ("--shape", "INPUT=1x3x224x224", _shape, "an input's whole shape"),
         ("--values", "INPUT=uniform:-1,1", _values, f"an input's values, as one of {forms}"),
     ):
@@ -56,6 +66,14 @@ def input_choices(args: argparse.Namespace) -> dict[str, Any]:
     """Return the flags as keywords of `inspect`."""
     flags = {"dims": args.dim, "values": args.values, "shapes": args.shape}
     return {key: {each.name: each.value for each in settings} for key, settings in flags.items()}
+
+
+def with_sizes(
+    args: argparse.Namespace, batch_size: int | None, dims: Mapping[str, int]
+) -> argparse.Namespace:
+    """Return the flags of one point of a sweep."""
+    settings = [_Setting(name, size, f"{name}={size}") for name, size in dims.items()]
+    return argparse.Namespace(**vars(args) | {"batch_size": batch_size, "dim": settings})
 
 
 def describe_inputs(model: ModelLike, args: argparse.Namespace) -> Description:
@@ -91,10 +109,17 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return parse
 
 
+def _listed(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
+    return lambda text: list(dict.fromkeys(map(parse, text.split(","))))
+
+
 def _setting(form: str, parse: Callable[[str], object]) -> Callable[[str], _Setting]:
     def read(text: str) -> _Setting:
-        # A name may hold any character, but no value holds "=".
+        # A name may hold any character, but no value holds "=", unless it is text.
         name, equals, value = text.rpartition("=")
+        if parse is _values and "=text:" in name and value.partition(":")[0] not in _DISTRIBUTIONS:
+            name, _, rest = text.partition("=text:")
+            value = f"text:{rest}"
         if not equals:
             raise argparse.ArgumentTypeError(f"expected {form}, not {text!r}")
         try:
@@ -124,6 +149,8 @@ def _values(text: str) -> Values:
     if kind not in _DISTRIBUTIONS:
         raise unknown_name("distribution", kind, _DISTRIBUTIONS)
     build, form = _DISTRIBUTIONS[kind]
+    if kind == "text":
+        return build(listed)
     try:
         numbers = [_number(part) for part in listed.split(",")]
     except ValueError:

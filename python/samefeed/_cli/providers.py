@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from samefeed._binding import is_numeric
 from samefeed._device import Device
 from samefeed._dtypes import DType
 from samefeed._extras import require
@@ -25,19 +27,34 @@ PROVIDERS = {
 }
 _FATAL_ONLY = 4
 _NUMPY_FLOATS = ("float16", "float32", "float64")
+_NODE = re.compile(
+    r"Non-zero status code returned while running (\S+) node\. Name:(.*?) Status Message:"
+)
+# A source line and, up to the end of its arguments, a C++ function.
+_NOISE = re.compile(
+    r"Error in execution: |\S+\.(?:cc|cu|h):\d+ [^()]*\([^()]*\)( const)?( \[with [^]]*\])? "
+)
 
 
-def open_session(model: str | bytes, device: Device, provider: str) -> InferenceSession:
+class SessionError(RuntimeError):
+    """The model cannot run here, whatever its inputs."""
+
+
+def open_session(
+    model: str | bytes, device: Device, provider: str, threads: int | None = None
+) -> InferenceSession:
     """Load a model on a provider, or fail: ONNX Runtime's own answer is to use the CPU."""
     runtime = require("onnxruntime")
     names = PROVIDERS[provider]
     if names[0] not in (available := runtime.get_available_providers()):
-        raise RuntimeError(
+        raise SessionError(
             f"this ONNX Runtime has no {names[0]}, only {', '.join(available)}; "
             "run `pip uninstall onnxruntime` and `pip install onnxruntime-gpu`"
         )
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # It logs each error that it also raises.
+    if threads is not None:
+        options.intra_op_num_threads = threads
     settings = {"device_id": device.index} if device.kind == "cuda" else {}
 
     # ONNX Runtime prints its advice to stdout, which belongs to the report.
@@ -50,11 +67,11 @@ def open_session(model: str | bytes, device: Device, provider: str) -> Inference
             )
         except Exception as error:  # Its errors have no base class of their own.
             what = repr(model) if isinstance(model, str) else "the model"
-            raise RuntimeError(f"ONNX Runtime cannot load {what}: {one_line(error)}") from None
+            raise SessionError(f"ONNX Runtime cannot load {what}: {one_line(error)}") from None
 
     if (running := session.get_providers()[0]) != names[0]:
         libraries = "CUDA, cuDNN and TensorRT" if provider == "tensorrt" else "CUDA and cuDNN"
-        raise RuntimeError(
+        raise SessionError(
             f"{names[0]} did not start, and ONNX Runtime fell back to {running}; install the "
             f"versions of {libraries} that onnxruntime-gpu {runtime.__version__} was built for"
         )
@@ -65,7 +82,7 @@ def with_outputs_on(
     device: Device, session: InferenceSession, bindings: Iterable[IOBinding]
 ) -> Iterator[IOBinding]:
     """Leave outputs on the device, so that a host feed pays for copying its inputs alone."""
-    names = [output.name for output in session.get_outputs()]
+    names = [output.name for output in session.get_outputs() if is_numeric(output)]
     for binding in bindings:
         for name in names:
             binding.bind_output(name, device.kind, device.index)
@@ -85,6 +102,11 @@ def to_host(value: OrtValue, dtype: DType) -> NDArray[Any] | None:
     except (AttributeError, TypeError):  # Older releases lack one call or the other.
         return None
     return bits.view(dtype.numpy)
+
+
+def abridged(message: str) -> str:
+    """Drop what only ONNX Runtime's own developers need from its message."""
+    return _NOISE.sub("", _NODE.sub(r"\1 node \2:", message))
 
 
 def one_line(error: Exception) -> str:

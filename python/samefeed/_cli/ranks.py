@@ -21,11 +21,23 @@ class Shard(NamedTuple):
     world: int = 1
 
 
+class Failure(NamedTuple):
+    """Why a rank could not go on."""
+
+    message: str
+    replay: str | None = None
+
+
+class PeerError(Exception):
+    """Another rank shared a failure where this one shared its next result."""
+
+
 @dataclass(frozen=True)
 class Job:
     shard: Shard
     local_rank: int = 0  # among the ranks on this machine
     distributed: ModuleType | None = None  # torch.distributed, under torchrun
+    local_ranks: int = 1
 
     @property
     def launched(self) -> bool:
@@ -39,16 +51,31 @@ class Job:
 
     def wait(self) -> None:
         """Return once every rank has called it."""
-        if self.distributed is not None:
-            self.distributed.barrier()
+        self.gather(None)
 
     def gather(self, mine: _T) -> list[_T]:
-        """Return every rank's value, in rank order."""
+        """Return every rank's value, in rank order, or raise the first `Failure` among them."""
+        values = self._exchange(mine)
+        for value in values:
+            if isinstance(value, Failure):
+                raise PeerError(value)
+        return values
+
+    def fail(self, mine: Failure) -> Failure:
+        """Stop the others at their next `wait` or `gather`, and return the first rank's failure."""
+        return next(value for value in self._exchange(mine) if isinstance(value, Failure))
+
+    def _exchange(self, mine: _T) -> list[_T]:
         values = [mine]
         if self.distributed is not None:
             values *= self.shard.world
             self.distributed.all_gather_object(values, mine)
         return values
+
+
+def whose(shard: Shard) -> str:
+    """What starts a message about one rank."""
+    return f"rank {shard.rank}: " if shard.world > 1 else ""
 
 
 @contextlib.contextmanager
@@ -64,7 +91,8 @@ def joined_job(shard: Shard | None) -> Iterator[Job]:
     distributed.init_process_group("gloo")  # It carries only results, so no GPU is involved.
     try:
         shard = Shard(distributed.get_rank(), distributed.get_world_size())
-        yield Job(shard, int(os.environ["LOCAL_RANK"]), distributed)
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        yield Job(shard, int(os.environ["LOCAL_RANK"]), distributed, local_ranks)
     finally:
         distributed.destroy_process_group()
 

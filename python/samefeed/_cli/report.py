@@ -64,22 +64,33 @@ def input_table(inputs: Json) -> Table:
     rows = []
     for name, facts in inputs.items():
         values = facts["values"] or f"field {facts['field']!r}"
-        rows.append((name, facts["dtype"], _shape(facts["shape"]), values, facts["reason"]))
+        rows.append((name, facts["dtype"], shape_text(facts["shape"]), values, facts["reason"]))
     return table(rows, ("Input", "Type", "Shape", "Values", "Why"))
 
 
-def show_report(report: Json) -> None:
-    ranks = report.get("ranks")
+def setup_table(report: Json) -> Table:
+    """A sweep has no one batch size, and gives None."""
+    ranks, size, threads = report.get("ranks"), report["batch_size"], report.get("threads")
+    each = " on each rank" if ranks else ""
+    bound = report.get("io_binding", True)
     setup = [
         ("Model", report["model"] or "the built-in network"),
         *(_data_rows(report["data"]) if "data" in report else ()),
         ("Provider", report["provider"] + ("" if ranks else f" on {report['device']}")),
-        ("Batch size", str(report["batch_size"]) + (" on each rank" if ranks else "")),
+        ("Run with", "" if bound else "session.run, since strings cannot be bound"),
+        ("Threads", f"{threads}{each}" if threads else ""),
+        ("Batch size", f"{size}{each}" if size is not None else ""),
+        ("Ranks", f"{len(ranks)}, each with a row's batch size" if ranks and size is None else ""),
         ("Shard", "/".join(map(str, report.get("shard", ())))),
-        ("Dimensions", ", ".join(f"{name}={size}" for name, size in report["dims"].items())),
+        ("Dimensions", dims_text(report["dims"])),
         ("Steps", f"{report['steps']} after {report['warmup']} to warm up, seed {report['seed']}"),
     ]
-    parts = [table(row for row in setup if row[1]), input_table(report["inputs"])]
+    return table(row for row in setup if row[1])
+
+
+def show_report(report: Json) -> None:
+    ranks = report.get("ranks")
+    parts = [setup_table(report), input_table(report["inputs"])]
     if ranks:
         parts += [_rank_table(ranks), table([("Total", "over all ranks"), *_figure_rows(report)])]
     else:
@@ -118,8 +129,16 @@ def _figure_rows(run: Json) -> list[tuple[str, str]]:
 
 
 def _ms(value: float) -> str:
-    return f"{value:,.{3 if value < 1 else 2}f} ms"
+    return f"{milliseconds(value)} ms"
 
 
-def _shape(sizes: list[int]) -> str:
+def milliseconds(value: float) -> str:
+    return f"{value:,.{3 if value < 1 else 2}f}"
+
+
+def dims_text(dims: dict[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in dims.items())
+
+
+def shape_text(sizes: list[int]) -> str:
     return "x".join(map(str, sizes)) or "scalar"

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
 _UNWRAPPED = 10_000
+_NARROWEST = 40
+_GAP = "   "
 _REDRAW_SECONDS = 0.1
 
 
@@ -25,7 +30,12 @@ def plain(text: str) -> str:
 
 def shell_command(words: Iterable[str]) -> str:
     """Join words into one printable line that a shell splits into the same words."""
-    return " ".join(shlex.quote(word) if word.isprintable() else _escaped(word) for word in words)
+    return " ".join(map(_shell_word, words))
+
+
+def path_word(path: str) -> str:
+    """Spell a path so that no program takes it for a flag."""
+    return os.path.join(".", path) if path.startswith("-") else path
 
 
 def complain(kind: str, message: str, hint: str = "") -> None:
@@ -44,17 +54,55 @@ def table(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> Table:
         pad_edge=False,
     )
     for index, heading in enumerate(headings or ("", "")):
-        grid.add_column(heading, overflow="fold", style="" if index else "bold")
+        grid.add_column(Text(plain(heading)), overflow="fold", style="" if index else "bold")
     for row in rows:
         grid.add_row(*(Text(plain(cell)) for cell in row))
     return grid
 
 
-def show(*parts: RenderableType) -> None:
-    """Write to stdout, with a blank line between parts. Only a terminal gets wrapped lines."""
+def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]], right: bool) -> list[str]:
+    """Return the headings, a rule and one line for each row, which may have fewer cells."""
+    cells = [[plain(cell) for cell in row] for row in (headings, *rows)]
+    widths = [
+        max(cell_len(row[column]) for row in cells if column < len(row))
+        for column in range(len(headings))
+    ]
+
+    def padded(cell: str, width: int) -> str:
+        space = " " * (width - cell_len(cell))
+        return space + cell if right else cell + space
+
+    head, *lines = (_GAP.join(map(padded, row, widths)).rstrip() for row in cells)
+    rule = "─" if _printable("─") else "-"
+    return [head, rule * (sum(widths) + len(_GAP) * (len(widths) - 1)), *lines]
+
+
+def screen_width() -> int:
+    """The terminal's, or else COLUMNS, or else 80."""
+    return max(shutil.get_terminal_size().columns, _NARROWEST)
+
+
+def hanging(lead: str, text: str) -> list[str]:
+    """Return `lead`, and `text` wrapped to the screen in a column beside it."""
+    indent = min(cell_len(lead), screen_width() // 2)
+    wrapped = Text(plain(text)).wrap(Console(), screen_width() - indent, overflow="fold")
+    first, *rest = (line.plain.rstrip() for line in wrapped)
+    if indent < cell_len(lead):
+        return [lead.rstrip(), *(" " * indent + line for line in (first, *rest))]
+    return [lead + first, *(" " * indent + line for line in rest)]
+
+
+def show(*parts: RenderableType | list[str]) -> None:
+    """Write to stdout, with a blank line between parts. Only a terminal gets wrapped tables.
+
+    A list is lines that are laid out already.
+    """
     console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
     blocks = []
     for part in parts:
+        if isinstance(part, list):
+            blocks.append("\n".join(part))
+            continue
         with console.capture() as capture:
             console.print(part)
         blocks.append("\n".join(line.rstrip() for line in capture.get().splitlines()))
@@ -81,7 +129,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     if not console.is_interactive:
         yield lambda: None
         return
-    task = bar.add_task(label, total=total)
+    task = bar.add_task(plain(label), total=total)
     drawn = 0.0
 
     def advance() -> None:
@@ -95,11 +143,28 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
         yield advance
 
 
+def _printable(text: str) -> bool:
+    """Whether it reaches the terminal as it is, on either stream."""
+    try:
+        for stream in (sys.stdout, sys.stderr):
+            text.encode(stream.encoding or "utf-8")
+    except UnicodeEncodeError:
+        return False
+    return text.isprintable()
+
+
+def _shell_word(word: str) -> str:
+    if not _printable(word):
+        return _escaped(word)
+    quoted = shlex.quote(word)
+    return f"'{word}'" if quoted.startswith("=") else quoted  # zsh would look up a command
+
+
 def _escaped(word: str) -> str:
     """Quote a word as $'...', which bash, zsh and ksh read."""
     spelled = (
         char
-        if char.isprintable() and char not in "\\'"
+        if _printable(char) and char not in "\\'!"
         else "".join(f"\\{byte:03o}" for byte in char.encode(errors="surrogateescape"))
         for char in word
     )

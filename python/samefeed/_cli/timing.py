@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from samefeed._cli.providers import one_line, to_host
+from samefeed._cli.providers import one_line
+from samefeed._cli.runners import Runner
 from samefeed._device import Device
-from samefeed._dtypes import from_onnx
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, IOBinding
+from samefeed._dtypes import Array
 
 
 class StepError(RuntimeError):
@@ -43,15 +40,14 @@ class Timings:
 
 
 def time_steps(
-    session: InferenceSession,
-    bindings: Iterator[IOBinding],
+    runner: Runner,
     device: Device,
     steps: range,
     warmup: int,
     advance: Callable[[], None],
     warmed_up: Callable[[], None],
 ) -> Timings:
-    """Run one binding for each of `steps`, and time all but the first `warmup`.
+    """Run one batch for each of `steps`, and time all but the first `warmup`.
 
     `warmed_up` is called before the first timed step, and `advance` after each step.
     """
@@ -60,16 +56,15 @@ def time_steps(
         device.synchronize()  # Otherwise we would time launches, not work.
         return perf_counter()
 
-    names = [output.name for output in session.get_outputs()]
     timings = Timings()
     for step in steps:
         if step == steps.start + warmup:
             warmed_up()
         began = clock()
-        binding = next(bindings)
+        batch = next(runner.batches)
         fed = clock()
         try:
-            session.run_with_iobinding(binding)
+            outputs = runner.run(batch)
             ran = clock()  # A device reports a kernel's fault only when we wait for it.
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise StepError(step, one_line(error)) from None
@@ -77,25 +72,12 @@ def time_steps(
         if step >= steps.start + warmup:
             timings.feed.append(fed - began)
             timings.run.append(ran - fed)
-        if (output := _first_not_finite(names, binding)) is not None:
+        if (output := _first_not_finite(runner.floats(batch, outputs))) is not None:
             timings.not_finite.append(NotFinite(step, output))
+        del outputs  # off the clock
         advance()
     return timings
 
 
-def _first_not_finite(names: list[str], binding: IOBinding) -> str | None:
-    # One output at a time: copy_outputs_to_cpu() crashes on strings and refuses bfloat16.
-    for name, value in zip(names, binding.get_outputs(), strict=True):
-        dtype = from_onnx(value.element_type()) if value.has_value() and value.is_tensor() else None
-        if dtype is None or dtype.kind != "f":
-            continue
-        array = to_host(value, dtype)
-        if array is None:
-            warnings.warn(
-                f"output {name!r} is not checked for NaN or infinity: "
-                f"reading {dtype.name} needs a newer ONNX Runtime",
-                stacklevel=1,
-            )
-        elif not np.isfinite(array).all():
-            return name
-    return None
+def _first_not_finite(outputs: Iterable[tuple[str, Array]]) -> str | None:
+    return next((name for name, array in outputs if not np.isfinite(array).all()), None)

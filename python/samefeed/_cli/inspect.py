@@ -1,0 +1,76 @@
+"""`samefeed inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from rich.cells import cell_len
+
+from samefeed._cli.input_flags import add_input_flags, describe_inputs
+from samefeed._cli.report import Json, dims_text, input_facts, shape_text
+from samefeed._cli.terminal import aligned, hanging, screen_width, show
+
+HELP = "Show the dtype, shape and values that each input of an ONNX model gets, and why."
+_HEADINGS = ("Input", "Type", "Shape", "Values")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    add_input_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    description = describe_inputs(args.model, args)
+    inputs = input_facts(description)
+    for name, field in description.fields.items():
+        reason = description.shape_reasons.get(name, "")
+        inputs[name] |= {"shape_reason": reason, "batched": field.batched, "host": field.host}
+    report = {
+        "model": args.model,
+        "batch_size": description.batch_size,
+        "dims": description.dims,
+        "inputs": inputs,
+        "notes": list(description.notes),
+    }
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report)
+    return 0
+
+
+def _show(report: Json) -> None:
+    setup = [
+        *hanging("Model       ", report["model"]),
+        *hanging("Batch size  ", str(report["batch_size"])),
+        *(hanging("Dimensions  ", dims_text(report["dims"])) if report["dims"] else ()),
+    ]
+    inputs = _input_lines(report["inputs"]) if report["inputs"] else ["The model takes no input."]
+    notes = [line for note in report["notes"] for line in hanging("Note: ", note)]
+    show(*filter(None, (setup, inputs, notes)))
+
+
+def _input_lines(inputs: Json) -> list[str]:
+    """The reasons go under each row: beside it, they would squeeze the names into fragments."""
+    rows = [
+        (name, facts["dtype"], shape_text(facts["shape"]), facts["values"])
+        for name, facts in inputs.items()
+    ]
+    head, rule, *body = aligned(_HEADINGS, rows, right=False)
+    fits = cell_len(rule) <= screen_width()
+    lines = [head, rule] if fits else []
+    above = None
+    for (name, *cells), line, facts in zip(rows, body, inputs.values(), strict=True):
+        lines += [line] if fits else [*hanging("", name), *hanging("  ", "   ".join(cells))]
+        reasons = _reasons(facts)
+        lines += ["  for the same reasons"] if reasons == above else reasons
+        above = reasons
+    return lines
+
+
+def _reasons(facts: Json) -> list[str]:
+    values = facts["reason"] + ("; kept on the host" if facts["host"] else "")
+    shape = hanging("  shape:  ", facts["shape_reason"]) if facts["shape_reason"] else []
+    return [*shape, *hanging("  values: ", values)]

@@ -1,0 +1,196 @@
+"""The chart of a sweep: latency beside throughput."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from samefeed._cli.report import Json, dims_text
+from samefeed._cli.sweep import Sweep
+from samefeed._cli.terminal import plain
+from samefeed._export.staging import staged
+from samefeed._extras import require
+
+FORMATS = ("png", "svg", "pdf")
+_MARKERS = "os"  # each with ten colours
+_MOST_LINES = 10 * len(_MARKERS)
+_MOST_TICKS = 9
+_GREY = "0.35"
+_STYLE = {
+    "text.parse_math": False,  # A name may hold "$".
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "grid.color": "0.9",
+    "figure.constrained_layout.w_pad": 0.12,
+    "figure.constrained_layout.h_pad": 0.08,
+    "legend.frameon": False,
+    "lines.markersize": 4.5,
+}
+
+
+def check_plot(path: str, sweep: Sweep, inputs: Iterable[str | None]) -> None:
+    """Raise now whatever would keep the chart from being written after the timing."""
+    if _format(path) not in FORMATS:
+        raise ValueError(f"--plot needs a name that ends in .png, .svg or .pdf, not {path!r}")
+    if os.path.exists(path):
+        if not os.path.isfile(path):
+            raise FileExistsError(errno.EEXIST, "It is not a file; plot to another path", path)
+        if any(each and os.path.exists(each) and os.path.samefile(each, path) for each in inputs):
+            raise ValueError(f"{path!r} is the model or the data; plot to another path")
+    try:
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    if (lines := sweep.size // max(len(_across(sweep)[1]), 1)) > _MOST_LINES:
+        raise ValueError(
+            f"the chart would have {lines} lines, and may have {_MOST_LINES}; list fewer sizes"
+        )
+    require("matplotlib.figure")
+
+
+def write_plot(path: str, sweep: Sweep, points: list[Json]) -> None:
+    """At least one point must have run."""
+    # The user's own settings could turn on TeX, which would read the names.
+    with require("matplotlib.style").context(["default", _STYLE]):
+        figure = _figure(sweep, points)
+        with staged(path, is_folder=False, force=True, ours=re.compile("")) as place:
+            figure.savefig(place, format=_format(path), dpi=160)
+
+
+def _format(path: str) -> str:
+    return os.path.splitext(path)[1][1:].lower()
+
+
+def _across(sweep: Sweep) -> tuple[str | None, list[int]]:
+    """The dimension on the x axis, or None for the batch size, and its sizes."""
+    if len(sweep.batch_sizes) > 1 or not sweep.swept_dims:
+        return None, sweep.batch_sizes
+    name = max(sweep.swept_dims, key=lambda name: len(sweep.dims[name]))
+    return name, sweep.dims[name]
+
+
+def _figure(sweep: Sweep, points: list[Json]) -> Any:
+    across, _ = _across(sweep)
+    others = [name for name in sweep.swept_dims if name != across]
+    lines: dict[tuple[int, ...], dict[int, Json]] = {}
+    for point in points:
+        size = point["batch_size"] if across is None else point["dims"][across]
+        lines.setdefault(tuple(point["dims"][name] for name in others), {})[size] = point
+
+    figure = require("matplotlib.figure").Figure(figsize=(10, 4.6), layout="constrained")
+    latency, throughput = figure.subplots(1, 2)
+    handles = [
+        _draw(latency, throughput, line, f"C{index % 10}", _MARKERS[index // 10])
+        for index, line in enumerate(lines.values())
+    ]
+    if others:
+        figure.legend(
+            handles,
+            [_line_label(sizes, line) for sizes, line in lines.items()],
+            title=",\n".join(_text(name, 28) for name in others),
+            loc="outside right center",
+            ncols=1 + len(handles) // 13,
+        )
+
+    ran = [point for point in points if point["error"] is None]
+    sizes = sorted({size for line in lines.values() for size in line if not line[size]["error"]})
+    for axes in (latency, throughput):
+        _size_axis(axes, "Batch size" if across is None else _text(across, 45), sizes)
+    _value_axis(latency, "Milliseconds a batch", [each["latency_ms"]["p50"] for each in ran])
+    _value_axis(throughput, "Samples a second", [each["samples_per_second"] for each in ran])
+    latency.set_title("Latency: median, with whiskers to p99")
+    throughput.set_title("Throughput" + (": dashed from the host" if "host" in ran[0] else ""))
+    model = os.path.basename(ran[0]["model"] or "The built-in network")
+    figure.suptitle(_text(model, 70), x=0.012, ha="left", fontsize=13, fontweight="bold")
+    figure.supxlabel(_caption(sweep, points, ran), x=0.012, ha="left", fontsize=9, color=_GREY)
+    return figure
+
+
+def _line_label(sizes: tuple[int, ...], line: dict[int, Json]) -> str:
+    failed = all(point["error"] for point in line.values())
+    return ", ".join(map(str, sizes)) + (" (failed)" if failed else "")
+
+
+def _draw(latency: Any, throughput: Any, line: dict[int, Json], color: str, marker: str) -> Any:
+    sizes = sorted(line)
+
+    def values(*keys: str) -> list[Any]:
+        """NaN leaves a gap at a point that failed."""
+        found: list[Any] = [line[size] for size in sizes]
+        for key in keys:
+            found = [each.get(key) if each else None for each in found]
+        return [math.nan if each is None else each for each in found]
+
+    style = {"color": color, "marker": marker, "clip_on": False}
+    median = values("latency_ms", "p50")
+    slowest = values("latency_ms", "p99")
+    latency.vlines(sizes, median, slowest, color=color, alpha=0.4, linewidth=1)
+    latency.plot(sizes, slowest, "_", color=color, alpha=0.6, markersize=8)
+    throughput.plot(sizes, values("samples_per_second"), **style)
+    if any("host" in point for point in line.values()):
+        throughput.plot(sizes, values("host", "samples_per_second"), "--", mfc="white", **style)
+    return latency.plot(sizes, median, **style)[0]
+
+
+def _size_axis(axes: Any, label: str, sizes: list[int]) -> None:
+    place: Callable[[int], float] = float
+    if sizes[0] > 0 and sizes[-1] >= 8 * sizes[0]:
+        axes.set_xscale("log", base=2)
+        place = math.log
+    least_gap = (place(sizes[-1]) - place(sizes[0])) / _MOST_TICKS
+    ticks = sizes[:1]
+    for size in sizes[1:]:
+        if place(size) - place(ticks[-1]) >= least_gap:
+            ticks.append(size)
+    axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    axes.set_xlabel(label)
+    axes.minorticks_off()
+
+
+def _value_axis(axes: Any, label: str, values: list[float]) -> None:
+    ticker = require("matplotlib.ticker")
+    spread = max(values) / min(values)
+    if spread >= 20:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if spread < 1e3 else (1,)))
+        axes.minorticks_off()
+        label += " (log scale)"
+    else:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.04)
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+    axes.set_ylabel(label)
+
+
+def _caption(sweep: Sweep, points: list[Json], ran: list[Json]) -> str:
+    first = ran[0]
+    facts = [f"{first['provider']} on {first['device']}"]
+    if "ranks" in first:
+        facts.append(f"total of {len(first['ranks'])} ranks, batch size for each")
+    if _across(sweep)[0] is not None and len({point["batch_size"] for point in ran}) == 1:
+        facts.append(f"batch size {first['batch_size']}")
+    if given := {name: sizes[0] for name, sizes in sweep.dims.items() if len(sizes) == 1}:
+        facts.append(_text(dims_text(given), 40))
+    facts.append(f"{first['steps']} steps a point")
+    facts.append(_text(os.path.basename(first["data"]["path"]), 30) if "data" in first else "")
+    if missing := sweep.size - len(ran):
+        cause = "failed" if len(points) == sweep.size else "failed or did not run"
+        facts.append(f"{missing} of {sweep.size} points {cause}")
+    return "  ·  ".join(filter(None, facts))
+
+
+def _text(name: str, most: int) -> str:
+    """Spell out what the font would draw as a box, and cut the middle out of a long name."""
+    fonts = require("matplotlib.font_manager")
+    font = fonts.get_font(fonts.findfont(fonts.FontProperties()))
+    text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in plain(name))
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) + 1 :]}"
