@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -61,13 +62,24 @@ def test_outputs_are_still_checked(bench):
 
 
 @pytest.mark.filterwarnings("default")
-def test_strings_are_generated_beside_real_data_but_not_read_from_it(bench, texts, tmp_path):
+def test_strings_are_read_from_real_data_or_generated_beside_it(bench, texts, tmp_path):
     sf.export(sf.Feed.for_model(MIXED, steps=4), tmp_path / "data.npz", "npz")
     data = f"--data={tmp_path / 'data.npz'}"
     assert bench(MIXED, data, "--values=text=text:a", "--batch-size=1,2")[0] == 0
     assert texts == [[["a", "a"]]] * 3 + [[["a", "a"]] * 2] * 3
-    status, _, err = bench(MIXED, data)
-    assert (status, "'text'" in err) == (1, True)
+    assert bench(MIXED, data, "--batch-size=4")[0] == 0
+    assert texts[-1] == np.load(tmp_path / "data.npz")["text"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [("größe".encode(), ""), (b"\xff", "not UTF-8"), (1.5, "float64, which cannot be converted")],
+)
+def test_stored_bytes_are_utf_8_and_numbers_are_no_text(bench, texts, tmp_path, stored, message):
+    np.savez(tmp_path / "data.npz", text=np.full((1, 2), stored), x=np.ones((1, 2)))
+    status, _, err = bench(MIXED, f"--data={tmp_path / 'data.npz'}")
+    assert (status, message in err) == (bool(message), True)
+    assert texts == ([] if message else [[["größe"] * 2]] * 3)
 
 
 @pytest.mark.parametrize("inputs", ["float[N, 2] x", "float[N, 2] x, string[N] unused"])

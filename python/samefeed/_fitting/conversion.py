@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from samefeed._dtypes import Array, DType, holds_magnitude, whole_range
+from samefeed._dtypes import STRING, Array, DType, holds_magnitude, whole_range
 
 
 def converted(array: Array, source: DType, dtype: DType, what: str) -> Array:
     if source == dtype:
         return array
+    if dtype == STRING:
+        return _strings(array, what)
     if source.kind == "f" and source.itemsize < 4:
         array = array.astype(np.float32)  # exact, and NumPy converts it to anything
     if (lost := _lost_value(array, source, dtype)) is not None:
@@ -16,6 +18,13 @@ def converted(array: Array, source: DType, dtype: DType, what: str) -> Array:
             f"or save it as {dtype.name}"
         )
     return array.astype(dtype.numpy)
+
+
+def _strings(array: Array, what: str) -> Array:
+    try:
+        return np.asarray(np.char.decode(array) if array.dtype.kind == "S" else array, object)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{what} holds {error.object!r:.80}, which is not UTF-8") from None
 
 
 def _lost_value(array: Array, source: DType, dtype: DType) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from samefeed import _core
 from samefeed._device import CPU, Device
-from samefeed._dtypes import Array
+from samefeed._dtypes import STRING, Array
 from samefeed._sources.base import Name, Part, Slot, Source, Spec, Work
 from samefeed._sources.columns import IN_ORDER, gather_plan
 from samefeed._sources.random import Random
@@ -29,8 +29,11 @@ class Computed(Source):
     def _parts(self, specs: Mapping[Name, Spec], order: _core.Order, device: Device) -> list[Part]:
         random = {name: spec for name, spec in specs.items() if name in self._others._specs}
         computed = {name: spec for name, spec in specs.items() if name not in random}
+        strings = {name: spec for name, spec in computed.items() if spec.dtype == STRING}
+        numbers = {name: spec for name, spec in computed.items() if name not in strings}
         parts = [
-            _ComputedPart(computed, self._compute, order, device),
+            _ComputedPart(numbers, self._compute, order, device),
+            _ComputedStrings(strings, self._compute, order, device),
             *self._others._parts(random, order, device),
         ]
         return [part for part in parts if part.names]
@@ -79,3 +82,11 @@ class _ComputedPart(Part):
         arrays = {name: np.empty(s.batch_shape(slot[1]), s.dtype.numpy) for name, s in specs}
         self.write(slot, [array.ctypes.data for array in arrays.values()])
         return arrays
+
+
+class _ComputedStrings(_ComputedPart):
+    """Python objects, which no native plan may copy."""
+
+    def _make_arrays(self, slot: Slot) -> dict[Name, Array]:
+        views = self._views(slot)
+        return {name: np.array(view.owner, object, order="C") for name, view in views.items()}
