@@ -14,6 +14,7 @@ from samefeed._models import inspect
 from samefeed._sources import Arrays, Random, open
 from samefeed._tf_data import to_tf_dataset
 from samefeed._values import Bernoulli, Constant, Integers, Normal, Prefix, Uniform
+from samefeed.calibration import CalibrationReader, calibrate
 from samefeed.compat.neural_compressor import BaseDataLoader, DummyDataset, DummyDatasetV2
 from samefeed.compat.onnxcustom import OrtDataLoader
 from samefeed.compat.polygraphy import DataLoader, StreamingDataLoader
@@ -23,6 +24,7 @@ __all__ = [
     "BaseDataLoader",
     "Bernoulli",
     "Blocks",
+    "CalibrationReader",
     "Constant",
     "DataLoader",
     "DummyDataset",
@@ -37,6 +39,7 @@ __all__ = [
     "StreamingDataLoader",
     "Uniform",
     "build_info",
+    "calibrate",
     "export",
     "fill",
     "inspect",

@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samefeed import __version__
-from samefeed._cli import bench, doctor, export
+from samefeed._cli import bench, calibrate, doctor, export, inspect
 from samefeed._cli.terminal import complain
 
 # A subcommand is a module with HELP, add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
+    "inspect": inspect,
     "bench": bench,
+    "calibrate": calibrate,
     "export": export,
     "doctor": doctor,
 }

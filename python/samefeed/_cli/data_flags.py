@@ -31,7 +31,9 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def fitted_data(model: ModelLike, args: argparse.Namespace) -> Iterator[Fit | None]:
+def fitted_data(
+    model: ModelLike, args: argparse.Namespace, streaming: bool = False
+) -> Iterator[Fit | None]:
     if args.data is None:
         if args.field:
             raise ValueError("--field needs --data: it names a field of that file")
@@ -39,7 +41,7 @@ def fitted_data(model: ModelLike, args: argparse.Namespace) -> Iterator[Fit | No
         return
     inputs = [source.name for source in load(model).inputs] if args.field else []
     fields = dict(_split(text, inputs) for text in args.field)
-    choices = input_choices(args)
+    choices = input_choices(args) | {"streaming": streaming}
     with fit_file(model, args.data, fields, batch_size=args.batch_size, **choices) as fit:
         if fit.lacking:
             warnings.warn(

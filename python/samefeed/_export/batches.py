@@ -29,21 +29,25 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         for step in range(self._steps):
-            tensors = self._tensors(step)
-            batch = {str(name): _on_host(name, tensor) for name, tensor in tensors.items()}
+            tensors = named_tensors(self._feed, step, self._epoch)
+            batch = {str(name): on_host(name, tensor) for name, tensor in tensors.items()}
             if len(batch) != len(tensors):
                 raise ValueError(f"two of the names {list(tensors)} read the same; rename one")
             yield batch
             self._advance()
 
-    def _tensors(self, step: int) -> Mapping[Any, Any]:
-        feed = self._feed
-        if feed._transform is None and not _renames(feed._structure):
-            return feed._maker.make(feed._slot(step, self._epoch))  # a tuple would lose the names
-        batch = feed.batch(step, self._epoch)
-        if isinstance(batch, Mapping):
-            return batch
-        return dict(enumerate(batch)) if isinstance(batch, tuple | list) else {0: batch}
+
+def named_tensors(feed: Feed, step: int, epoch: int) -> Mapping[Any, Any]:
+    if feed._transform is None and not _renames(feed._structure):
+        return feed._maker.make(feed._slot(step, epoch))  # a tuple would lose the names
+    return as_mapping(feed.batch(step, epoch))
+
+
+def as_mapping(batch: Any) -> Mapping[Any, Any]:
+    """What has no names is numbered."""
+    if isinstance(batch, Mapping):
+        return batch
+    return dict(enumerate(batch)) if isinstance(batch, tuple | list) else {0: batch}
 
 
 def _step_count(length: int | None, steps: int | None) -> int:
@@ -65,7 +69,7 @@ def _renames(structure: Any) -> bool:
     )
 
 
-def _on_host(name: object, tensor: Any) -> Array:
+def on_host(name: object, tensor: Any) -> Array:
     """Dense, and in native byte order. Python's strings become NumPy's."""
     view = view_of(tensor, f"field {name!r}")
     if view.dtype.numpy.hasobject:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 # Names alone do not tell an export from the same layout saved by another tool.
@@ -45,6 +45,13 @@ def staged(path: str, is_folder: bool, force: bool, ours: re.Pattern[str]) -> It
         if hidden or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(error.errno, error.strerror, path) from None
         raise
+
+
+def staged_file(path: str, force: bool) -> AbstractContextManager[Path]:
+    """`staged`, for one file that never takes the place of a folder."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{path!r} is a folder; add a file's name")
+    return staged(path, False, force, re.compile(""))
 
 
 def _check_replaceable(

@@ -2,7 +2,7 @@
 
 `matching` pairs inputs with fields, `layout` finds the samples in a field's rows, `conversion`
 changes dtypes without losing values, `samples` reads them, and `fit` joins it all into a source.
-`opening` does that for a file.
+`opening` does that for a file, and `streaming` keeps memory flat on a pass through one.
 """
 
 from samefeed._fitting.fit import Fit, Fitted, fit_data

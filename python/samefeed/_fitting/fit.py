@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from samefeed._dtypes import DType
+from samefeed._dtypes import STRING, DType
 from samefeed._fitting.layout import Layout, check_named_dims, find_layout
 from samefeed._fitting.matching import Match, match_fields
 from samefeed._fitting.samples import Samples
@@ -15,7 +15,7 @@ from samefeed._models.signature import Input, Unnamed
 from samefeed._models.sizes import with_rank
 from samefeed._sources import Random, Source
 from samefeed._sources.base import Spec
-from samefeed._sources.computed import Computed
+from samefeed._sources.computed import Compute, Computed
 from samefeed._values import Values
 
 
@@ -25,6 +25,7 @@ class Fitted:
 
     field: str
     reason: str
+    axis: int | None  # the input's batch axis; without one, a row is its whole tensor
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Fit:
         fitted: The inputs that come from the data.
         lacking: The inputs that are generated because nothing was given for them.
         ignored: The data's other fields.
+        read: Gives the inputs in `fitted` for any samples, by their numbers.
     """
 
     source: Source
@@ -47,6 +49,7 @@ class Fit:
     fitted: dict[str, Fitted]
     lacking: list[str]
     ignored: list[str]
+    read: Compute
 
 
 def fit_data(
@@ -103,6 +106,7 @@ def fit_data(
         fitted,
         lacking=[name for name in generated if name not in request.values],
         ignored=[name for name in specs if name not in used],
+        read=samples,
     )
 
 
@@ -114,18 +118,19 @@ def _ranked_as(source: Input, spec: Spec) -> Input:
 
 def _fitted(layout: Layout, match: Match, dtype: DType) -> Fitted:
     done = [match.reason]
-    if dtype.code is None or layout.input.dtype.code is None:
+    text = layout.input.dtype == STRING
+    if dtype.kind not in "SU" if text else dtype.code is None:
         raise TypeError(
             f"field {match.field!r} is {dtype.name}, which cannot be converted to the "
             f"{layout.input.dtype.name} of input {layout.input.name!r}"
         )
-    if dtype != layout.input.dtype:
+    if dtype != layout.input.dtype and not text:
         done.append(f"converted from {dtype.name}")
     if layout.joined:
         done.append(f"saved in batches of {layout.samples_in_row}, joined along axis {layout.axis}")
     elif layout.axis is None:
         done.append("a whole row a step")
-    return Fitted(match.field, "; ".join(done))
+    return Fitted(match.field, "; ".join(done), layout.axis)
 
 
 def _spec(layout: Layout, batch_size: int) -> Spec:

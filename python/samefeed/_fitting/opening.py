@@ -10,6 +10,7 @@ from typing import Any
 from samefeed._dtypes import Array
 from samefeed._fitting.fit import Fit, fit_data
 from samefeed._fitting.matching import match_fields
+from samefeed._fitting.streaming import open_lean, releasing_pages
 from samefeed._models import ModelLike
 from samefeed._models.loading import load
 from samefeed._sources import Source, file
@@ -22,15 +23,16 @@ def fit_file(
     path: str | os.PathLike[str],
     fields: Mapping[str, str] | None = None,
     values: Mapping[str, Any] | None = None,
+    streaming: bool = False,
     **choices: Any,
 ) -> Iterator[Fit]:
-    """`fit_data` for anything that `open` reads."""
+    """`fit_data` for anything that `open` reads. With `streaming`, what was read is let go."""
     inputs = [source.name for source in load(model).inputs]
     hints = tuple((fields or {}).get(name, name) for name in inputs)
     entries, last_row = _survey(path, hints)
     matches = match_fields(inputs, entries, fields or {}, values or {})
     used = [match.field for match in matches.values()]
-    with file.open(path, used) as data:
+    with (open_lean if streaming else file.open)(path, used) as data:
         rows: Source = data
         last = None
         if all(name in last_row for name in used) and any(
@@ -38,6 +40,8 @@ def fit_file(
         ):
             rows, last = data[:-1], Arrays({name: last_row[name][None] for name in used})
         fit = fit_data(model, rows, fields=fields, values=values, last=last, **choices)
+        if streaming:
+            fit = releasing_pages(fit, data)
         yield replace(fit, ignored=[entry for entry in entries if entry not in data._specs])
 
 

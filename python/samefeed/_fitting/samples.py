@@ -8,7 +8,7 @@ import numpy as np
 from samefeed._dtypes import Array
 from samefeed._fitting.conversion import converted
 from samefeed._fitting.layout import Layout
-from samefeed._makers import maker_for
+from samefeed._makers import Batch, maker_for
 from samefeed._schedule import Schedule
 from samefeed._sources import Source
 from samefeed._targets import make_target
@@ -34,6 +34,7 @@ class Samples:
         self._specs = {name: data._specs[name] for name in used}
         in_order = Schedule(data, 1, "sequential", "short", 0, None, (0, 1)).native
         self._maker = maker_for(data, self._specs, in_order, make_target("numpy", "cpu"))
+        self._latest: tuple[tuple[int, int], Batch] = ((0, 0), {})
 
     def __call__(self, numbers: Array) -> dict[str, Array]:
         numbers = (numbers % np.uint64(self.count)).astype(np.int64)
@@ -51,7 +52,7 @@ class Samples:
             return self._last._read(first - self._before_last, count)
         row, skipped = divmod(first, self._in_row)
         rows = max(-(-(skipped + count) // self._in_row), 1)
-        fields = self._maker.make((row, rows, 0, 0))
+        fields = self._rows(row, rows)
         arrays = []
         for layout in self._layouts:
             name = self._names[layout.field]
@@ -59,6 +60,15 @@ class Samples:
             what = f"field {layout.field!r}, for input {layout.input.name!r},"
             arrays.append(converted(array, self._specs[name].dtype, layout.input.dtype, what))
         return arrays
+
+    def _rows(self, first: int, count: int) -> Batch:
+        """A row of many samples is read once, however small the batches that are cut from it."""
+        place, fields = self._latest
+        if place != (first, count):
+            fields = self._maker.make((first, count, 0, 0))
+            if self._in_row > 1:
+                self._latest = ((first, count), fields)
+        return fields
 
 
 def _last_layout(layout: Layout, last: Source, batch_size: int) -> Layout:

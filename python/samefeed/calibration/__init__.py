@@ -1,0 +1,12 @@
+"""INT8 calibration: batches for other quantizers, and Q/DQ models of our own.
+
+`_batches` makes any batches repeatable, for `_reader` and `_tensorrt`. For `_calibrate`, `_data`
+fits the data and `_rows` divides it; `_preparing` finds the layers, `_ranges` runs them,
+`_quantizing` rewrites them, and `_accuracy` measures the result.
+"""
+
+from samefeed.calibration._calibrate import calibrate
+from samefeed.calibration._reader import CalibrationReader
+from samefeed.calibration._tensorrt import tensorrt_calibrator
+
+__all__ = ["CalibrationReader", "calibrate", "tensorrt_calibrator"]

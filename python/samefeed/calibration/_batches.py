@@ -1,0 +1,209 @@
+"""Turns a feed or any iterable into batches that are the same at every read, and of one shape."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from samefeed._dtypes import Array
+from samefeed._errors import unknown_name, whole_number
+from samefeed._export.batches import as_mapping, named_tensors, on_host
+from samefeed._extras import is_instance
+from samefeed._feed import Feed
+from samefeed._sources import Source
+from samefeed.calibration._spool import Spool
+
+Batch = dict[str, Array]
+Names = Iterable[str] | Mapping[str, str | int] | None
+# From the keys of the first batch: each name to hand out, and the key that it is read from.
+Naming = Callable[[list[Any]], Mapping[str, Any]]
+
+
+class Steps:
+    """Steps of the epoch that a feed was in. They are indexed, so the feed never moves on."""
+
+    def __init__(self, feed: Feed, count: int, keys: Mapping[str, Any]) -> None:
+        self._feed, self._epoch, self._count, self._keys = feed, feed.epoch, count, dict(keys)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def tensors(self, step: int) -> dict[str, Any]:
+        """Where the feed makes them."""
+        return _picked(named_tensors(self._feed, step, self._epoch), self._keys, step)
+
+    def __getitem__(self, step: int) -> Batch:
+        return _on_host(self.tensors(step))
+
+
+@dataclass(frozen=True)
+class Batches:
+    """`full` all have one shape. `last` came after them, and is smaller."""
+
+    full: Steps | Spool
+    last: Batch | None = None
+
+    def without_last(self) -> Steps | Spool:
+        if self.last is not None:
+            _warn_of_rows_left_out(_rows_of(self.last, self.full[0]), "the last batch is short")
+        return self.full
+
+
+def fixed_batches(batches: Any, steps: int | None, naming: Naming) -> Batches:
+    steps = None if steps is None else whole_number("steps", steps, 1)
+    if not isinstance(batches, Feed):
+        return _spooled(map(_named, islice(_iterator(batches), steps)), naming)
+    ends = [end for end in (batches._schedule.length, steps) if end is not None]
+    if not ends:
+        raise ValueError("the feed is endless; say how many `steps` to take")
+    if min(ends) == 0:
+        raise ValueError("the feed has no batches")
+    count, epoch = min(ends), batches.epoch
+    if batches._transform is not None:  # which may be random
+        made = (_named(named_tensors(batches, step, epoch)) for step in range(count))
+        return _spooled(made, naming)
+    keys = naming(list(named_tensors(batches, 0, epoch)))
+    every = Steps(batches, count, keys)
+    if batches._slot(count - 1, epoch)[1] == batches._slot(0, epoch)[1]:
+        return Batches(every)
+    return Batches(Steps(batches, count - 1, keys), every[count - 1])
+
+
+def naming_by(names: Names) -> Naming:
+    if isinstance(names, str):
+        names = [names]
+    return partial(_keys_for, names if names is None or isinstance(names, Mapping) else list(names))
+
+
+def _keys_for(names: Names, keys: list[Any]) -> Mapping[str, Any]:
+    numbered = not all(isinstance(key, str) for key in keys)
+    if names is None and numbered:
+        raise ValueError(
+            "the batches are tuples or bare arrays, so give the model's inputs in their order, as "
+            "in names=['input']"
+        )
+    if isinstance(names, Mapping):
+        chosen = dict(names)
+    else:
+        listed = keys if names is None else list(names)
+        chosen = {name: place if numbered else name for place, name in enumerate(listed)}
+    if not chosen:
+        raise ValueError("the batches are empty" if names is None else "names is empty")
+    if unknown := [key for key in chosen.values() if key not in keys]:
+        raise unknown_name("field", unknown[0], keys)
+    return chosen
+
+
+def _iterator(batches: Any) -> Iterator[Any]:
+    if isinstance(batches, Source | Mapping | np.ndarray | str | bytes):
+        raise TypeError(
+            f"batches must be a Feed or an iterable of dicts, not a {type(batches).__name__}; "
+            "Feed(source, batch_size) cuts Arrays(...) or open(...) into batches"
+        )
+    try:
+        iterator: Iterator[Any] = iter(batches)
+    except TypeError:
+        if callable(get_next := getattr(batches, "get_next", None)):
+            return iter(lambda: get_next() or None, None)
+        raise TypeError(
+            f"batches must be a Feed or an iterable of dicts, not {batches!r:.80}"
+        ) from None
+    return iterator
+
+
+def _named(batch: Any) -> Mapping[Any, Any]:
+    named = as_mapping(batch)
+    inputs = named.get(0)
+    return inputs if isinstance(inputs, Mapping) else named  # a pair of inputs and labels
+
+
+def _picked(tensors: Mapping[Any, Any], keys: Mapping[str, Any], step: int) -> dict[str, Any]:
+    if lacking := [key for key in keys.values() if key not in tensors]:
+        raise ValueError(f"batch {step} lacks {lacking[0]!r}, which the first batch has")
+    return {name: tensors[key] for name, key in keys.items()}
+
+
+def _on_host(tensors: Mapping[str, Any]) -> Batch:
+    return {name: host_array(name, tensor) for name, tensor in tensors.items()}
+
+
+def host_array(name: str, tensor: Any) -> Array:
+    """A dense copy."""
+    if is_instance(tensor, "polygraphy.cuda", "DeviceView"):
+        tensor = tensor.numpy()
+    elif isinstance(tensor, list | tuple | str | int | float | np.generic):
+        try:
+            tensor = np.array(tensor)
+        except ValueError:
+            raise ValueError(f"field {name!r} has rows of unequal shapes; pad them") from None
+    if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "OU":
+        return tensor.astype(object)  # so that words of any length are of one dtype
+    return on_host(name, tensor)
+
+
+def _spooled(batches: Iterator[Mapping[Any, Any]], naming: Naming) -> Batches:
+    if (tensors := next(batches, None)) is None:
+        raise ValueError("there are no batches; a generator can be read only once")
+    keys = naming(list(tensors))
+    first = _on_host(_picked(tensors, keys, 0))
+    spool, left_out = Spool([first]), 0
+    short: tuple[int, Batch] | None = None
+    try:
+        for step, tensors in enumerate(batches, 1):
+            if short is not None:
+                _check_like(first, *short, leading_only=True)
+                left_out, short = left_out + _rows_of(short[1], first), None
+            batch = _on_host(_picked(tensors, keys, step))
+            _check_like(first, step, batch, leading_only=False)
+            if all(batch[name].shape == array.shape for name, array in first.items()):
+                spool.append(batch)
+            else:
+                short = step, batch
+    except BaseException:
+        spool.close()  # a traceback would keep the disk full
+        raise
+    if left_out:
+        _warn_of_rows_left_out(left_out, "some batches before the last are short")
+    return Batches(spool, None if short is None else short[1])
+
+
+def _check_like(first: Batch, step: int, batch: Batch, leading_only: bool) -> None:
+    """A batch may be smaller on one axis. Only the last may count its rows on a later one."""
+    for name, model in first.items():
+        found = batch[name]
+        axes = _differing_axes(found, model)
+        if (
+            (found.dtype, found.ndim) != (model.dtype, model.ndim)
+            or len(axes) > 1
+            or any(found.shape[axis] > model.shape[axis] for axis in axes)
+            or (leading_only and any(axes))
+        ):
+            raise ValueError(
+                f"{name!r} is {found.dtype}{list(found.shape)} in batch {step}, but "
+                f"{model.dtype}{list(model.shape)} in the first; calibration needs batches that "
+                "are alike, so pad or convert them"
+            )
+
+
+def _differing_axes(found: Array, model: Array) -> list[int]:
+    sizes = zip(found.shape, model.shape, strict=False)
+    return [axis for axis, (one, other) in enumerate(sizes) if one != other]
+
+
+def _rows_of(short: Batch, full: Batch) -> int:
+    differing = ((name, _differing_axes(array, full[name])) for name, array in short.items())
+    return next((short[name].shape[axes[0]] for name, axes in differing if axes), 0)
+
+
+def _warn_of_rows_left_out(rows: int, cause: str) -> None:
+    if rows:
+        warnings.warn(
+            f"{rows} {'row is' if rows == 1 else 'rows are'} left out, since {cause} and "
+            "calibration needs one shape; use a batch size that divides the rows, or a feed with "
+            "last='wrap'",
+            stacklevel=4,
+        )

@@ -1,0 +1,198 @@
+"""`calibrate`: from a float model and data to a Q/DQ model and its error."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from samefeed._errors import one_of, whole_number
+from samefeed._export.staging import staged_file
+from samefeed._fitting import Fit
+from samefeed._models.loading import load
+from samefeed._public import public
+from samefeed._values import Values
+from samefeed.calibration._accuracy import OutputError, measure_errors
+from samefeed.calibration._data import fitted, is_table, path_of
+from samefeed.calibration._preparing import Layer, opset_of, prepare
+from samefeed.calibration._quantizing import insert_qdq
+from samefeed.calibration._ranges import METHODS, find_ranges
+from samefeed.calibration._rows import Progress, Rows
+from samefeed.calibration._workshop import Workshop
+
+DEFAULT_PERCENTILE = 99.99
+_OLDEST_OPSET_RUN = 7  # by ONNX Runtime
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What `calibrate` did.
+
+    Attributes:
+        rows: How many were calibrated on.
+        rows_aside: How many others the errors were measured on. If 0, there were no others.
+        layers: The names of the nodes that now run in INT8.
+        errors: For each of the model's outputs.
+    """
+
+    rows: int
+    rows_aside: int
+    layers: list[str]
+    errors: dict[str, OutputError]
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str
+    percentile: float | None
+    exclude: Sequence[str]
+    steps: int | None
+    seed: int
+    force: bool
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, METHODS)
+        whole_number("the seed", self.seed, bits=64)
+        if self.steps is not None:
+            whole_number("steps", self.steps, 1)
+        if not all(isinstance(pattern, str) for pattern in self.exclude):
+            raise TypeError(f"exclude must list the names of nodes, not {self.exclude!r:.80}")
+        if self.percentile is None:
+            return
+        if self.method != "percentile":
+            raise ValueError(f"a percentile needs the method 'percentile', not {self.method!r}")
+        if not isinstance(self.percentile, Real) or not 50 <= self.percentile <= 100:
+            raise ValueError(
+                f"the percentile must be from 50 to 100, such as 99.99, not {self.percentile!r}"
+            )
+
+
+@public
+def calibrate(
+    model: Any,
+    data: Any,
+    output: str | os.PathLike[str],
+    method: str = "minmax",
+    *,
+    percentile: float | None = None,
+    exclude: Iterable[str] = (),
+    batch_size: int | None = None,
+    steps: int | None = None,
+    fields: Mapping[str, str | int] | None = None,
+    dims: Mapping[str, int] | None = None,
+    values: Mapping[str, Values] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    seed: int = 0,
+    force: bool = False,
+) -> Calibration:
+    """Write an INT8 Q/DQ model for TensorRT, and measure its error on rows that are kept aside.
+
+    Args:
+        model: A path, the bytes of a file or a `ModelProto`, in float32 or float16.
+        data: A path that `open` reads, a source, a mapping of arrays, a feed, or an iterable of
+            batches. It is fitted to the model's inputs.
+        output: The file to create. It appears whole or not at all.
+        method: "minmax" keeps every value that it saw; "entropy" and "percentile" clip rare ones.
+        percentile: For that method, the share of values to keep. The default is 99.99.
+        exclude: Names of nodes to leave in float, or patterns such as "/head/*".
+        batch_size: The samples in one run of the model; 1, unless the model fixes it.
+        steps: The most batches to use: a feed's or an iterable's first, or else spread evenly.
+        fields: The field or position that feeds an input, if their names differ.
+        dims: As for `inspect`, and so are `values` and `shapes`.
+        seed: Picks the rows to keep aside, and the values of inputs that the data lacks.
+        force: Replace `output` if it exists. The model and the data are never replaced.
+
+    Returns:
+        An object with `rows`, `rows_aside`, `layers` and `errors`; see docs/calibration.md.
+    """
+    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    if fields is not None and not isinstance(fields, Mapping):
+        raise TypeError(f"fields must map inputs to the data's fields, not be {fields!r:.80}")
+    settings = Settings(method, percentile, patterns, steps, seed, force)
+    choices = {"batch_size": batch_size, "dims": dims, "values": values, "shapes": shapes}
+    fitting = fitted(model, data, steps, fields or {}, **choices)
+    if not is_table(data):  # its own batches are counted, as they are read
+        settings = replace(settings, steps=None)
+    return quantize(model, fitting, path_of(data), os.fsdecode(output), settings)[0]
+
+
+def quantize(
+    source: Any,
+    fitting: AbstractContextManager[Fit],
+    data_path: str | None,
+    output: str,
+    settings: Settings,
+    progress: Progress = lambda label, total: nullcontext(lambda: None),
+) -> tuple[Calibration, Fit]:
+    """`fitting` is entered only once the model and the output are known to be good."""
+    if not output:
+        raise ValueError("the output's path is empty")
+    load(source)  # for its errors
+    with ExitStack() as stack:
+        workshop = Workshop(stack.enter_context(tempfile.TemporaryDirectory(prefix="samefeed-")))
+        original = workshop.load(source)
+        kept = dict.fromkeys(workshop.sources, "model") | ({data_path: "data"} if data_path else {})
+        _check_not_among(kept, output)
+        place = stack.enter_context(staged_file(output, settings.force))
+        model, layers = prepare(original, settings.exclude, workshop)
+        runnable = original if opset_of(original) >= _OLDEST_OPSET_RUN else model
+        workshop.session(runnable, "the model")  # to refuse it before the data is read
+
+        fit = stack.enter_context(fitting)
+        rows = Rows(fit, settings.steps, settings.seed, progress)
+        tensors = list(dict.fromkeys(layer.activation for layer in layers))
+        percentile = settings.percentile or DEFAULT_PERCENTILE
+        ranges = find_ranges(model, tensors, rows, settings.method, percentile, workshop)
+        layers = _with_a_range(layers, ranges)
+        with progress("Quantizing", len(layers)) as advance:
+            insert_qdq(model, layers, ranges, workshop, advance)
+
+        errors = measure_errors(
+            workshop.session(runnable, "the model"),
+            workshop.session(model, "the quantized model", optimized=False),
+            workshop.session(model, "the quantized model"),
+            [value.name for value in model.graph.output],
+            rows.for_checking("Measuring the error"),
+        )
+        if workshop.fits_one_file(model):
+            workshop.save(model, place)
+        else:
+            beside = f"{os.path.realpath(output)}.data"
+            _check_not_among(kept, beside)
+            weights = stack.enter_context(staged_file(beside, settings.force))
+            workshop.save_apart(model, place, weights, os.path.basename(beside))
+    if not rows.aside:
+        warnings.warn(
+            "there is too little data to keep any aside, so the errors are those of the rows that "
+            "were calibrated on",
+            stacklevel=3,
+        )
+    return Calibration(rows.calibrated, rows.aside, [each.name for each in layers], errors), fit
+
+
+def _check_not_among(kept: Mapping[str, str], output: str) -> None:
+    for path, what in kept.items():
+        if os.path.exists(output) and os.path.exists(path) and os.path.samefile(path, output):
+            raise ValueError(f"{output!r} holds the {what} itself; write to another path")
+
+
+def _with_a_range(layers: list[Layer], ranges: Mapping[str, float]) -> list[Layer]:
+    """Any scale for a tensor that was always zero would be a guess."""
+    silent = [layer for layer in layers if ranges[layer.activation] == 0]
+    if len(silent) == len(layers):
+        raise ValueError(
+            f"{silent[0].activation!r} and the input of every other layer is zero in all rows, so "
+            "there is no range to find; check that the data is the right field"
+        )
+    if silent:
+        warnings.warn(
+            f"{len(silent)} of {len(layers)} layers stay float, since their input is zero in all "
+            f"rows; the first is {silent[0].name!r}, which reads {silent[0].activation!r}",
+            stacklevel=4,
+        )
+    return [layer for layer in layers if ranges[layer.activation] > 0]

@@ -1,0 +1,146 @@
+"""Fits whatever the caller holds to the model: a path, a source, arrays, a feed or an iterable."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import numpy as np
+
+from samefeed._dtypes import Array, from_numpy
+from samefeed._extras import is_instance
+from samefeed._feed import Feed
+from samefeed._fitting import Fit, fit_data, fit_file
+from samefeed._fitting.matching import match_fields
+from samefeed._fitting.streaming import lean_twin, releasing_pages
+from samefeed._models import Description, ModelLike
+from samefeed._models.loading import load
+from samefeed._sources import Arrays, Random, Source
+from samefeed._sources.base import Spec
+from samefeed._sources.computed import Computed
+from samefeed._sources.file import File
+from samefeed.calibration._batches import Steps, fixed_batches
+from samefeed.calibration._spool import Spool
+
+TIMING_ONLY = (
+    "the scales come from random data, so the result is good for timing only; calibrate on real "
+    "data before using its outputs"
+)
+
+
+def random_fit(description: Description, steps: int) -> Fit:
+    """No data: every input is generated."""
+    warnings.warn(TIMING_ONLY, stacklevel=2)
+    samples = steps * description.batch_size
+    return Fit(Random(description.fields), samples, description, {}, [], [], lambda numbers: {})
+
+
+@contextmanager
+def fitted(
+    model: ModelLike, data: Any, steps: int | None, fields: Mapping[str, Any], **choices: Any
+) -> Iterator[Fit]:
+    """`steps` cuts a feed or an iterable short. A table stays whole."""
+    if data is None:
+        raise TypeError(
+            "data is None; give real data, or Feed.for_model(model, steps=32) for timing only"
+        )
+    pairs = _Pairs(model, fields, choices["values"] or {})
+    with ExitStack() as stack:
+        if isinstance(data, str | os.PathLike):
+            fit = stack.enter_context(
+                fit_file(model, data, pairs.fields, streaming=True, **choices)
+            )
+        elif is_table(data):
+            table = _lean(_as_source(data, pairs), stack)
+            fit = releasing_pages(fit_data(model, table, fields=pairs.fields, **choices), table)
+        else:
+            fit = _fit_batches(model, data, steps, pairs, choices, stack)
+        if isinstance(data.source if isinstance(data, Feed) else data, Random):
+            warnings.warn(TIMING_ONLY, stacklevel=6)
+        if fit.lacking:
+            warnings.warn(
+                f"the data has no field for {', '.join(map(repr, fit.lacking))}, so those values "
+                "are generated; choose with fields= or values=",
+                stacklevel=6,
+            )
+        yield fit
+
+
+class _Pairs:
+    """Which key feeds which input. Numbered ones do so in order, unless the caller says."""
+
+    def __init__(self, model: ModelLike, fields: Mapping[str, Any], values: Any) -> None:
+        self._inputs, self._values = [each.name for each in load(model).inputs], values
+        self.fields = {name: str(key) for name, key in fields.items()}
+
+    def keys_among(self, keys: list[Any]) -> dict[str, Any]:
+        """Those that the model takes, by their spelling. The others may hold anything."""
+        spelled = {str(key): key for key in keys}
+        if not self.fields and all(isinstance(key, int) for key in keys):
+            open_inputs = [name for name in self._inputs if name not in self._values]
+            self.fields = dict(zip(open_inputs, spelled, strict=False))
+        matches = match_fields(self._inputs, list(spelled), self.fields, self._values)
+        self.fields = {name: match.field for name, match in matches.items()}
+        return {field: spelled[field] for field in self.fields.values()}
+
+
+def is_table(data: Any) -> bool:
+    """Whether it is rows, and not batches."""
+    if isinstance(data, tuple):
+        return bool(data) and all(hasattr(part, "shape") for part in data)
+    kinds = (str, os.PathLike, Source, Mapping, np.ndarray)
+    return isinstance(data, kinds) or is_instance(data, "torch", "Tensor")
+
+
+def path_of(data: Any) -> str | None:
+    source = data.source if isinstance(data, Feed) else data
+    path = source._path if isinstance(source, File) else source
+    return os.fspath(path) if isinstance(path, str | os.PathLike) else None
+
+
+def _as_source(table: Any, pairs: _Pairs) -> Source:
+    if isinstance(table, Mapping):
+        return Arrays({name: table[key] for name, key in pairs.keys_among(list(table)).items()})
+    source = table if isinstance(table, Source) else Arrays(table)
+    if source._subset.rows is None:
+        raise ValueError("the source is endless; slice it, as in source[:1000]")
+    pairs.keys_among(list(source._specs))
+    return source
+
+
+def _lean(source: Source, stack: ExitStack) -> Source:
+    twin = lean_twin(source)
+    return source if twin is None else stack.enter_context(twin)
+
+
+def _fit_batches(
+    model: ModelLike,
+    data: Any,
+    steps: int | None,
+    pairs: _Pairs,
+    choices: Mapping[str, Any],
+    stack: ExitStack,
+) -> Fit:
+    """Each batch is one row, as in a file of saved batches."""
+    if isinstance(data, Feed) and data._schedule.order == "sequential":
+        epoch, data = data.epoch, Feed(_lean(data.source, stack), **data._options())
+        data.set_epoch(epoch)
+    batches = fixed_batches(data, steps, pairs.keys_among)
+    if isinstance(batches.full, Spool):
+        stack.enter_context(closing(batches.full))
+    last = None
+    if batches.last is not None and all(array.size for array in batches.last.values()):
+        last = Arrays({name: array[None] for name, array in batches.last.items()})
+    fit = fit_data(model, _as_rows(batches.full), fields=pairs.fields, last=last, **choices)
+    return releasing_pages(fit, data.source) if isinstance(data, Feed) else fit
+
+
+def _as_rows(batches: Steps | Spool) -> Source:
+    specs = {name: Spec(array.shape, from_numpy(array.dtype)) for name, array in batches[0].items()}
+
+    def stacked(numbers: Array) -> dict[str, Array]:
+        read = [batches[number] for number in numbers.tolist()]
+        return {name: np.stack([batch[name] for batch in read]) for name in specs}
+
+    return Computed(specs, stacked, Random({}))[: len(batches)]

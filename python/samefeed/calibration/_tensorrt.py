@@ -1,0 +1,176 @@
+"""TensorRT 10's implicit calibration, over a feed."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samefeed._device import CPU, Device, parse_device
+from samefeed._dtypes import DTYPES, DType
+from samefeed._errors import one_of, unknown_name
+from samefeed._export.staging import staged_file
+from samefeed._extras import require
+from samefeed._feed import Feed
+from samefeed._targets import View, view_of
+from samefeed._targets.buffer import device_buffer
+from samefeed.calibration._batches import Names, Steps, fixed_batches, host_array, naming_by
+from samefeed.calibration._spool import Spool
+
+_CLASSES = {"entropy": "IInt8EntropyCalibrator2", "minmax": "IInt8MinMaxCalibrator"}
+_CLASS_OF_TYPE = {
+    "ENTROPY_CALIBRATION": "IInt8EntropyCalibrator",
+    "ENTROPY_CALIBRATION_2": _CLASSES["entropy"],
+    "MINMAX_CALIBRATION": _CLASSES["minmax"],
+}
+_ALIGNMENT = 256
+
+
+def tensorrt_calibrator(
+    feed: Iterable[Any],
+    cache: str | os.PathLike[str] | None = None,
+    algorithm: Any = "entropy",
+    *,
+    steps: int | None = None,
+    names: Names = None,
+) -> Any:
+    """An `IInt8Calibrator` for TensorRT 10's `config.int8_calibrator`.
+
+    TensorRT takes an error in a calibrator for the end of the data, and builds the engine anyway.
+    So build inside `with calibrator:`, or call `calibrator.check()` afterwards: both raise it.
+
+    Args:
+        feed: What `CalibrationReader` takes. A feed's device memory is handed over in place, and
+            anything else is uploaded to the first GPU. Floats are given as float32.
+        cache: A file of scales. If it exists, TensorRT uses it and asks for no batch. Otherwise it
+            is written, whole or not at all, and only after a pass without an error.
+        algorithm: "entropy" (TensorRT's second kind), "minmax" or a `trt.CalibrationAlgoType`.
+        steps: The most batches to take. An endless feed needs it.
+        names: As for `CalibrationReader`.
+
+    Raises:
+        RuntimeError: This is TensorRT 11 or later, which has no calibrators.
+    """
+    base = _base_class(require("tensorrt"), algorithm)
+    path = None if cache is None else os.path.abspath(os.fsdecode(cache))
+    if path is not None and os.path.isdir(path):
+        raise IsADirectoryError(f"cache={cache!r} is a folder; give a file's path")
+    batches = fixed_batches(feed, steps, naming_by(names)).without_last()
+    device = feed._maker.device if isinstance(feed, Feed) else CPU
+
+    class Calibrator(_Calibrator, base):  # type: ignore[misc,valid-type]
+        def __init__(self) -> None:
+            base.__init__(self)
+            _Calibrator.__init__(self, batches, path, device)
+
+    return Calibrator()
+
+
+def _base_class(trt: Any, algorithm: Any) -> Any:
+    if not hasattr(trt, "IInt8Calibrator"):
+        raise RuntimeError(
+            f"TensorRT {trt.__version__} has no INT8 calibrators, and takes a Q/DQ model instead. "
+            "Make one with `samefeed calibrate MODEL --data PATH -o OUT.onnx`, or with "
+            "samefeed.calibrate(model, feed, output), and build the engine from that"
+        )
+    if isinstance(algorithm, trt.CalibrationAlgoType):
+        return getattr(trt, _CLASS_OF_TYPE[one_of("algorithm", algorithm.name, _CLASS_OF_TYPE)])
+    return getattr(trt, _CLASSES[one_of("algorithm", algorithm, _CLASSES)])
+
+
+class _Calibrator:
+    """The methods that TensorRT calls. None of them may raise."""
+
+    def __init__(self, batches: Steps | Spool, cache: str | None, device: Device) -> None:
+        self._batches, self._cache = batches, cache
+        self._device = parse_device("cuda") if device == CPU else device
+        self._step = 0
+        self._held: list[View] = []  # TensorRT reads these until it asks for the next batch
+        self._error: BaseException | None = None
+
+    def get_batch_size(self) -> int:
+        return 1  # the batch axis is part of each input's shape
+
+    def get_batch(self, names: Sequence[str]) -> list[int] | None:
+        try:
+            if self._held:
+                self._device.synchronize()  # before their memory is used again
+                self._held = []
+            if self._error is not None or self._step == len(self._batches):
+                return None
+            self._held = self._batch(names)
+        except BaseException as error:  # Ctrl-C too
+            self._keep(error)
+            return None
+        self._step += 1
+        return [view.pointer for view in self._held]
+
+    def read_calibration_cache(self) -> bytes | None:
+        if self._step == len(self._batches):  # a build starts by asking, so this is another one
+            self._step = 0
+        try:
+            return None if self._cache is None else Path(self._cache).read_bytes() or None
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._keep(error)
+            return None
+
+    def write_calibration_cache(self, cache: Any) -> None:
+        if self._cache is None or self._error is not None:
+            return
+        try:
+            with staged_file(self._cache, force=True) as place:
+                place.write_bytes(bytes(cache))
+        except BaseException as error:
+            self._keep(error)
+
+    def check(self) -> None:
+        """Raises the error, if any, that TensorRT took for the end of the data."""
+        if self._error is not None:
+            raise self._error
+
+    def __enter__(self) -> "_Calibrator":
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.check()  # it is the cause of whatever else went wrong
+
+    def _keep(self, error: BaseException) -> None:
+        self._error = self._error or error
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")  # and never an exception, here
+            warnings.warn(
+                f"calibration failed, and no cache is written: {error!r}. TensorRT goes on "
+                "regardless; calibrator.check() raises this error",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _batch(self, names: Sequence[str]) -> list[View]:
+        batches, step = self._batches, self._step
+        tensors = batches.tensors(step) if isinstance(batches, Steps) else batches[step]
+        if unknown := [name for name in names if name not in tensors]:
+            raise unknown_name("field for the network's input", unknown[0], tensors)
+        views = [self._on_device(name, tensors[name]) for name in names]
+        self._device.synchronize()  # TensorRT's stream waits for no other
+        return views
+
+    def _on_device(self, name: str, tensor: Any) -> View:
+        view = view_of(tensor, f"field {name!r}")
+        dtype = _as_tensorrt_reads(name, view.dtype)
+        in_place = view.contiguous and view.pointer and view.pointer % _ALIGNMENT == 0
+        if in_place and (view.device, view.dtype) == (self._device, dtype):
+            return view
+        array = np.ascontiguousarray(host_array(name, tensor), dtype.numpy)
+        copy = device_buffer((max(array.size, 1),), dtype, self._device)._view()  # never null
+        self._device.gpu.copy(copy.pointer, array.ctypes.data, array.nbytes)
+        return copy
+
+
+def _as_tensorrt_reads(name: str, dtype: DType) -> DType:
+    if dtype.code is None:
+        raise TypeError(f"field {name!r} is {dtype.name}, which TensorRT lacks")
+    return DTYPES["float32"] if dtype.kind == "f" else dtype
