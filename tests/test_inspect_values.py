@@ -56,8 +56,7 @@ def test_ids_are_followed_to_their_table_and_the_model_accepts_them(path):
     "path",
     [
         "i = Shape(ids)",
-        "i = Mul(ids, pair)",
-        "i = Reshape(pair, ids)",
+        "i = ArgMax(ids)",
         "a = Cast<to = 9>(ids) i = Cast<to = 7>(a)",
     ],
 )
@@ -125,8 +124,8 @@ def test_a_fused_embedding_layer_tells_what_its_inputs_are():
         kinds=(3, 4),
         g=(4,),
     )
-    ranges = [(field.values.low, field.values.high) for field in sf.inspect(model).values()]
-    assert ranges == [(0, 699), (0, 2), (1, 1), (0, 39)]
+    found = [field.values for field in sf.inspect(model).values()]
+    assert found == [sf.Integers(0, 699), sf.Integers(0, 2), sf.Constant(1), sf.Integers(0, 39)]
     assert np.isfinite(session(model).run(None, sf.Feed.for_model(model, 3)[0])[0]).all()
 
 

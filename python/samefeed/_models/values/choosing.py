@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from samefeed._dtypes import Array
 from samefeed._models.graph import Graph
 from samefeed._models.signature import Input
-from samefeed._models.values.rules import accepted_span, usual_values
-from samefeed._values import Integers, Values
+from samefeed._models.values.company import Company
+from samefeed._models.values.conventions import Subject
+from samefeed._models.values.demand import Demand
+from samefeed._models.values.facts import Facts
+from samefeed._models.values.ranges import objection
+from samefeed._models.values.settling import settle
+from samefeed._models.values.stored import Stored
+from samefeed._models.values.tracing import trace
+from samefeed._values import Constant, Values
+
+_ROUNDS = 4  # How many shape tensors may each depend on the one before.
+_SMALL = 64  # The elements of a shape tensor, at most.
 
 
 class Choice(NamedTuple):
@@ -31,11 +46,6 @@ class Choice(NamedTuple):
     warning: str | None = None
 
 
-def role_shapes(graph: Graph, inputs: Sequence[Input]) -> dict[str, tuple[int, ...]]:
-    """Return the whole shape of each input whose role fixes what its declaration leaves open."""
-    return {}
-
-
 def choose_values(
     graph: Graph,
     inputs: Sequence[Input],
@@ -43,15 +53,61 @@ def choose_values(
     given: Mapping[str, Values],
 ) -> dict[str, Choice]:
     """Return a choice for each input. `shapes` has the whole shape of every one."""
-    return {source.name: _choose(source, graph, given) for source in inputs}
+    company = Company({source.name: source for source in inputs}, shapes)
+    stored = Stored(graph)
+    choices: dict[str, Choice] = {}
+    known = _constants(given, shapes)
+    waiting = list(company.inputs)
+    for _ in range(_ROUNDS):
+        demands = trace(Facts(stored, company.inputs, shapes, known), waiting)
+        for name in waiting:
+            subject = Subject(company.inputs[name], company)
+            choices[name] = _choose(subject, demands[name], given.get(name))
+        # A rule that lacked a shape may have it once other inputs have their values.
+        blind = {name for name in waiting if (demand := demands[name]) and demand.blind}
+        settled = {name: choices[name].values for name in waiting if name not in blind}
+        learnt = _constants(settled, shapes)
+        if not blind or learnt.keys() <= known.keys():
+            break
+        known |= learnt
+        waiting = [name for name in waiting if name in blind]
+    return choices
 
 
-def _choose(source: Input, graph: Graph, given: Mapping[str, Values]) -> Choice:
-    if source.name in given:
-        return Choice(given[source.name], "as given")
-    # Names come before the graph, since token types index a table too.
-    if (usual := usual_values(source)) is not None:
-        return Choice(*usual)
-    if (span := accepted_span(graph, source)) is not None:
-        return Choice(Integers(span.low, span.high), span.reason)
-    return Choice(None, f"the default for {source.dtype.name}")
+def _choose(subject: Subject, demand: Demand | None, given: Values | None) -> Choice:
+    source = subject.source
+    is_text = source.dtype.kind == "O"
+    host = demand is not None and demand.host and math.prod(subject.shape) <= _SMALL
+    if given is not None:
+        checkable = demand is not None and isinstance(given, Values) and not _is_text(given)
+        warning = (
+            objection(source.name, given, demand) if demand and checkable and not is_text else None
+        )
+        return Choice(given, "as given", host, _varies_first(given, subject.shape), (), warning)
+    found = settle(subject, demand)
+    if found is None:
+        return Choice(
+            None, "short words" if is_text else f"the default for {source.dtype.name}", host
+        )
+    whole = _varies_first(found.values, subject.shape)
+    return Choice(found.values, found.reason, host, whole, found.alternatives)
+
+
+def _is_text(values: Values) -> bool:
+    return isinstance(values, Constant) and np.asarray(values.value).dtype.kind == "U"
+
+
+def _varies_first(values: Values, shape: tuple[int, ...]) -> bool:
+    return isinstance(values, Constant) and np.ndim(values.value) == len(shape) > 0
+
+
+def _constants(
+    values: Mapping[str, Values | None], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Array]:
+    """Return the small inputs that are the same in every step, in their whole shapes."""
+    found = {}
+    for name, each in values.items():
+        if isinstance(each, Constant) and not _is_text(each) and math.prod(shapes[name]) <= _SMALL:
+            with contextlib.suppress(ValueError):  # The field will refuse it, and say why.
+                found[name] = np.broadcast_to(each.value, shapes[name])
+    return found

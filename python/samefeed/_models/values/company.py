@@ -1,0 +1,115 @@
+"""What an input's fellow inputs say about it: the sequence, the past or the picture it is for."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from samefeed._models.conventions import Role, role
+from samefeed._models.names import words_of
+from samefeed._models.signature import Input
+
+SAMPLE_RATE = r"^(sr|fs)$|\bsampl(e|ing) (rate|freq\w*)$"
+_STATE = r"\b(past|cached?|kv|states?|hidden|mems?)\b|^[hc]( in)?$"
+_LENGTH_WORDS = {"len", "lens", "length", "lengths", "input", "seq"}
+
+
+@dataclass(frozen=True)
+class Company:
+    """All inputs with their whole shapes. Each answer is worked out once, for all that ask."""
+
+    inputs: Mapping[str, Input]
+    shapes: Mapping[str, tuple[int, ...]]
+
+    @cached_property
+    def words(self) -> dict[str, str]:
+        return {name: words_of(name) for name in self.inputs}
+
+    @cached_property
+    def has_sample_rate(self) -> bool:
+        return any(self._named(SAMPLE_RATE))
+
+    @cached_property
+    def past(self) -> int:
+        """How many earlier tokens a key and value cache holds."""
+        for source in self._named(r"\b(past|kv|cached?)\b"):
+            is_own = not re.search(r"\b(encoder|cross)\b", self.words[source.name])
+            if is_own and source.dtype.kind == "f" and len(self.shapes[source.name]) >= 3:
+                return self._length(source, default_axis=-2)
+        return 0
+
+    def first_position(self, tokens: int) -> int:
+        """Return the place of the first new token. A mask tells it for a cache of fixed size."""
+        return max(self._mask_length - tokens, 0) if self.past and self._mask_length else self.past
+
+    @cached_property
+    def picture(self) -> tuple[int, int] | None:
+        """The height and width of the first input that looks like an image."""
+        for shape in self.shapes.values():
+            if len(shape) in (3, 4) and shape[-3] in (1, 3, 4) and min(shape[-2:]) > 4:
+                return shape[-2], shape[-1]
+            if len(shape) in (3, 4) and shape[-1] in (1, 3, 4) and min(shape[-3:-1]) > 4:
+                return shape[-3], shape[-2]
+        return None
+
+    @cached_property
+    def listed(self) -> int:
+        """How many ids there are in the shortest flat list of them."""
+        lists = self._named(r"\b(indices|ids|values|input)\b")
+        return min((math.prod(self.shapes[source.name]) for source in lists), default=0)
+
+    def sequence(self, lengths: Input, near: float = math.nan) -> tuple[str, int] | None:
+        """Return the input that some lengths describe, and its length: by name, else the first.
+
+        With `near`, which the graph gives, only a length close to that will do.
+        """
+        own = set(self.words[lengths.name].split())
+        stem = own - _LENGTH_WORDS or own
+        fitting = [
+            (name, size)
+            for name, size in self._sequences.items()
+            if name != lengths.name and not abs(size - near) > 0.1 * near
+        ]
+        return min(
+            fitting,
+            key=lambda found: (found[1] != near, not stem & set(self.words[found[0]].split())),
+            default=None,
+        )
+
+    @cached_property
+    def _sequences(self) -> dict[str, int]:
+        """The length of each input that may be a sequence. Batches come before flat lists."""
+        states = {source.name for source in self._named(_STATE)}
+        sources = [source for source in self.inputs.values() if self.shapes[source.name]]
+        sources.sort(key=lambda source: (len(self.shapes[source.name]) < 2, source.name in states))
+        return {
+            source.name: self._length(
+                source, default_axis=min(len(self.shapes[source.name]), 2) - 1
+            )
+            for source in sources
+            if not re.search(r"\blen(gth)?s?$", self.words[source.name])
+        }
+
+    @cached_property
+    def _mask_length(self) -> int:
+        masks = (self.shapes[each.name] for each in self._named(r"^(decoder )?attention mask$"))
+        return next((shape[-1] for shape in masks if shape), 0)
+
+    def _length(self, source: Input, default_axis: int) -> int:
+        """Return the size of the dynamic axis that is not the batch."""
+        shape = self.shapes[source.name]
+        roles = {axis: role(dim) for axis, dim in source.dynamic_axes() if axis < len(shape)}
+        dynamic = [axis for axis, found in roles.items() if found is Role.TOKENS]
+        if not dynamic:
+            batch = [axis for axis, found in roles.items() if found is Role.BATCH] or [0]
+            dynamic = [axis for axis in roles if axis not in batch]
+        axis = default_axis % len(shape)
+        return shape[axis if axis in dynamic or not dynamic else dynamic[-1]]
+
+    def _named(self, pattern: str) -> Iterator[Input]:
+        return (
+            self.inputs[name] for name, words in self.words.items() if re.search(pattern, words)
+        )

@@ -1,0 +1,203 @@
+"""What the operators that use a tensor ask of its values."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samefeed._dtypes import Array
+
+INF = math.inf
+_MOST_OTHERS = 3
+
+
+class Basis(enum.IntEnum):
+    """What a wanted value rests on. Where two disagree, the later one here wins."""
+
+    NONE = enum.auto()
+    GUESS = enum.auto()  # One of many values that work.
+    FLAG = enum.auto()  # It takes one side of a branch.
+    MASK = enum.auto()  # It hides nothing.
+    COMPARED = enum.auto()  # The graph tests for exactly this value.
+    OFFSETS = enum.auto()  # Where bags start in a list, whose length is the value.
+    LENGTH = enum.auto()  # The length of a sequence, which may be known only from other inputs.
+    POSITIONS = enum.auto()  # The places of tokens, which count on from the past.
+    SOLVED = enum.auto()  # Shapes or the operator's contract leave no real choice.
+
+
+def columns(numbers: Any) -> Array:
+    """Return one number for each column (place on the last axis), or one that stands for all."""
+    return np.atleast_1d(np.asarray(numbers, np.float64))
+
+
+class Span(NamedTuple):
+    """Bounds by column, both included."""
+
+    low: Array
+    high: Array
+
+    def __and__(self, other: Span) -> Span:
+        return Span(np.fmax(self.low, other.low), np.fmin(self.high, other.high))
+
+    def common(self) -> tuple[float, float]:
+        """Return the bounds that suit every column. They cross if there are none."""
+        return float(self.low.max()), float(self.high.min())
+
+
+def span(low: Any = -INF, high: Any = INF) -> Span:
+    return Span(columns(low), columns(high))
+
+
+def _unknown() -> Array:
+    return columns(math.nan)
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """What is asked of one tensor, column by column. NaN stands for no wish.
+
+    Attributes:
+        reason: Who asks, in a few words.
+        safe: Where values are sure to work, and where ours are drawn.
+        legal: Outside this they are sure to fail, so the caller is warned.
+        forbidden: One more value that fails, such as a divisor's zero.
+        spread: Whether values should cover all of `safe`, as ids cover their table.
+        whole: Whether they should be whole numbers even in a float tensor.
+        value: The one value to give.
+        basis: What `value` rests on.
+        others: Values to try if that one fails.
+        texts: The words that a string tensor may hold.
+        host: Whether the runtime reads the tensor on the host, to learn a shape.
+        blind: Whether a shape that the rule needed was unknown.
+    """
+
+    reason: str
+    safe: Span = field(default_factory=span)
+    legal: Span = field(default_factory=span)
+    forbidden: Array = field(default_factory=_unknown)
+    spread: bool = False
+    whole: bool = False
+    value: Array = field(default_factory=_unknown)
+    basis: Basis = Basis.NONE
+    others: tuple[float, ...] = ()
+    texts: tuple[str, ...] = ()
+    host: bool = False
+    blind: bool = False
+
+    @property
+    def width(self) -> int:
+        """The number of columns that are told apart."""
+        return max(map(len, (*self.safe, *self.legal, self.forbidden, self.value)))
+
+    def rearranged(self, move: Callable[[Array, float], Array]) -> Demand:
+        """Move columns. `move` is also given what a column holds of which nothing is asked."""
+
+        def moved(bounds: Span) -> Span:
+            return Span(move(bounds.low, -INF), move(bounds.high, INF))
+
+        return replace(
+            self,
+            safe=moved(self.safe),
+            legal=moved(self.legal),
+            forbidden=move(self.forbidden, math.nan),
+            value=move(self.value, math.nan),
+        )
+
+    def mixed(self) -> Demand:
+        """Return what is asked of values that may land in any column."""
+        if self.width == 1:
+            return self
+        return replace(
+            self,
+            safe=span(*self.safe.common()),
+            legal=span(self.legal.low.min(), self.legal.high.max()),
+            forbidden=_if_same(self.forbidden),
+            value=_if_same(self.value),
+        )
+
+    def before(self, inverse: Callable[[Array], Array], *, rising: Any = True) -> Demand:
+        """Carry the demand back through a monotonic function, given its inverse."""
+
+        def back(bounds: Span) -> Span:
+            first, second = inverse(bounds.low), inverse(bounds.high)
+            return span() & Span(np.where(rising, first, second), np.where(rising, second, first))
+
+        with np.errstate(all="ignore"):
+            return replace(
+                self,
+                safe=back(self.safe),
+                legal=back(self.legal),
+                forbidden=inverse(self.forbidden),
+                value=inverse(self.value),
+                others=tuple(float(inverse(columns(other))[0]) for other in self.others),
+            )
+
+    def lenient(self) -> Demand:
+        """Return the demand on values that need not all get there, so that none surely fails."""
+        return replace(self, legal=span(), forbidden=_unknown())
+
+    def bounds_only(self) -> Demand:
+        """Return no more than the safe bounds, for values that change further on the way."""
+        return Demand(self.reason, self.safe, whole=self.whole, blind=self.blind)
+
+
+def within(low: Any, high: Any, reason: str, *, legal: Span | None = None) -> Demand:
+    """Ask for values inside bounds, which are also the legal ones unless others are given."""
+    return Demand(reason, span(low, high), legal or span(low, high))
+
+
+def covering(low: Any, high: Any, reason: str, *, legal: Span | None = None) -> Demand:
+    """Ask for whole numbers spread over a range."""
+    return replace(within(low, high, reason, legal=legal), spread=True, whole=True)
+
+
+def exactly(value: Any, reason: str, basis: Basis = Basis.SOLVED, **rest: Any) -> Demand:
+    return Demand(reason, value=columns(value), basis=basis, **rest)
+
+
+def both(first: Demand | None, second: Demand | None) -> Demand | None:
+    """Return what satisfies two demands. The reason is that of the stricter."""
+    if first is None or second is None:
+        return first or second
+    if len({first.width, second.width} - {1}) > 1:
+        first, second = first.mixed(), second.mixed()
+    main, minor = sorted((first, second), key=_strictness)
+    strong, weak = sorted((main, minor), key=lambda demand: -demand.basis)
+    # A weaker wish fills the columns that a stronger one is silent on, but never replaces it.
+    fills = strong.basis == weak.basis or strong.width > 1
+    rival = weak.value if weak.width == 1 and weak.basis >= Basis.COMPARED else ()
+    others = (*rival, *strong.others, *weak.others)
+    return Demand(
+        main.reason,
+        safe=first.safe & second.safe,
+        legal=first.legal & second.legal,
+        forbidden=_first_known(main.forbidden, minor.forbidden),
+        spread=first.spread or second.spread,
+        whole=first.whole or second.whole,
+        value=_first_known(strong.value, weak.value) if fills else strong.value,
+        basis=strong.basis,
+        others=tuple(dict.fromkeys(float(n) for n in others if not math.isnan(n)))[:_MOST_OTHERS],
+        texts=main.texts or minor.texts,
+        host=first.host or second.host,
+        blind=first.blind or second.blind,
+    )
+
+
+def _strictness(demand: Demand) -> tuple[Any, ...]:
+    low, high = demand.safe.common()
+    firm = demand.basis if demand.basis >= Basis.COMPARED else Basis.NONE
+    extent = high - low if demand.spread else INF
+    return -firm, not demand.spread, extent, -demand.basis, -low, high
+
+
+def _first_known(first: Array, second: Array) -> Array:
+    return np.where(np.isnan(first), second, first)
+
+
+def _if_same(numbers: Array) -> Array:
+    return numbers[:1] if (numbers == numbers[0]).all() else _unknown()

@@ -1,0 +1,118 @@
+"""Conditions: those that pick a branch, and masks that hide scores from a softmax."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from samefeed._models.values.demand import Basis, Demand, exactly, span
+from samefeed._models.values.facts import CONVERTS, RESHAPES
+from samefeed._models.values.operators.moving import by_column
+from samefeed._models.values.operators.table import ANY, Key, Pass, Rule, each
+from samefeed._models.values.site import Site
+
+_HIDES = -1e4  # What BERT adds to a score to hide it. Others add less still.
+_TESTS = {
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+}
+
+
+def open_mask(value: float) -> Demand:
+    return exactly(value, "a mask: nothing is hidden", Basis.MASK)
+
+
+def _branch(site: Site) -> Demand:
+    return exactly(1, f"picks a branch of {site.operator}", Basis.FLAG, others=(0,))
+
+
+def _hides(site: Site, slot: int) -> bool:
+    facts = site.facts
+    source = facts.origin(site.name(slot), CONVERTS | RESHAPES | {"Expand"})
+    value = facts.value(source)
+    if value is None and (maker := facts.graph.producer(source)) is not None:
+        fill = Site(facts, maker, 0).attribute("value")
+        value = facts.stored.small(fill) if maker.op_type == "ConstantOfShape" else None
+    return value is not None and value.size > 0 and bool((value <= _HIDES).all())
+
+
+def _condition(site: Site) -> Demand | None:
+    if _hides(site, 1) or _hides(site, 2):
+        return open_mask(0 if _hides(site, 1) else 1)
+    declared = site.facts.graph.shape(site.name(0))
+    return _branch(site) if declared is not None and set(declared) <= {1} else None
+
+
+def _scaled_to_hide(site: Site) -> Demand | None:
+    return open_mask(0) if _hides(site, 1 - site.slot) else None
+
+
+def _added_to_scores(site: Site) -> Demand | None:
+    graph = site.facts.graph
+    scores = graph.producer(site.facts.origin(site.name(1 - site.slot), CONVERTS | {"Div", "Mul"}))
+    if scores is None or scores.op_type not in ("Einsum", "FusedMatMul", "Gemm", "MatMul"):
+        return None
+    users = (use.node.op_type for output in site.node.output for use in graph.uses(output))
+    return open_mask(0) if "Softmax" in users else None
+
+
+def _wanted(demand: Demand) -> bool | None:
+    """Return the truth value that a branch or a mask wants of a condition."""
+    value = demand.mixed().value[0]
+    asks = demand.basis in (Basis.FLAG, Basis.MASK) and not np.isnan(value)
+    return bool(value) if asks else None
+
+
+def _equal(site: Site, demand: Demand) -> Demand | None:
+    wanted, constant = _wanted(demand), site.number(1 - site.slot)
+    if wanted is None or constant is None:
+        return None
+    different = 0 if constant == 1 else constant + 1
+    if demand.basis == Basis.MASK:
+        return open_mask(constant if wanted else different)
+    # Whichever way the test is put, the constant is the one value that its author surely meant.
+    reason = f"compared with {constant:g} to pick a branch"
+    return exactly(constant, reason, Basis.COMPARED, others=(different,))
+
+
+def _ordered(site: Site, demand: Demand) -> Demand | None:
+    wanted, constant = _wanted(demand), site.number(1 - site.slot)
+    if wanted is None or constant is None:
+        return None
+
+    def passes(number: float) -> bool:
+        pair = (number, constant) if site.slot == 0 else (constant, number)
+        return bool(_TESTS[site.operator](*pair)) == wanted
+
+    if demand.basis == Basis.MASK:
+        return next((open_mask(number) for number in (1, 0) if passes(number)), None)
+    near = (np.ceil(constant), np.floor(constant) + 1, np.ceil(constant) - 1)
+    sides = [float(next(n for n in near if passes(n) == side)) for side in (True, False)]
+    first, second = sorted(sides, key=lambda number: number < 0 <= constant)
+    reason = f"compared with {constant:g} to pick a branch"
+    return exactly(first, reason, Basis.FLAG, others=(second,))
+
+
+def _negated(site: Site, demand: Demand) -> Demand:
+    return replace(demand.before(lambda y: 1 - y, rising=False), safe=span(), legal=span())
+
+
+def _combined(site: Site, demand: Demand) -> Demand | None:
+    return by_column(site, demand) if _wanted(demand) is not None else None
+
+
+RULES: dict[Key, Rule] = {
+    ("If", 0): _branch,
+    ("Where", 0): _condition,
+    ("Mul", ANY): _scaled_to_hide,
+    ("Add", ANY): _added_to_scores,
+}
+PASSES: dict[Key, Pass] = {
+    **each(" ".join(_TESTS), ANY, _ordered),
+    **each("And Or", ANY, _combined),
+    ("Equal", ANY): _equal,
+    ("Not", 0): _negated,
+}
