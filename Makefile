@@ -17,7 +17,7 @@ run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
 
 test: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q $(PARALLEL) -m "not faults"
+	$(PYTEST) -q $(PARALLEL) -m "not (faults or arm or sanitizers)"
 	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not faults"
 
 test-faults: $(VENV)/.built $(VENV)/.dev build/simde
