@@ -8,7 +8,8 @@ namespace {
 
 struct Neon {
   using Words = uint32x4_t;
-  static constexpr int kLanes = 4, kGroups = 4, kHalves = 8, kPairs = 0;
+  // A fourth group would spill.
+  static constexpr int kLanes = 4, kGroups = 3, kHalves = 8, kPairs = 0;
 
   static SF_INLINE Words splat(uint32_t word) { return vdupq_n_u32(word); }
 
@@ -31,7 +32,8 @@ struct Neon {
   }
 
   static SF_INLINE void store(const Words (&x)[4], char* out) {
-    vst4q_u32(reinterpret_cast<uint32_t*>(out), uint32x4x4_t{{x[0], x[1], x[2], x[3]}});
+    const uint32x4x4_t words = {{x[0], x[1], x[2], x[3]}};
+    vst4q_u32(reinterpret_cast<uint32_t*>(out), words);
   }
 
   static SF_INLINE void encode_halves(const float* values, uint16_t* out) {
