@@ -1,5 +1,8 @@
 """The kernels' machine code stays in registers, moves 16 bytes at a time, and is short."""
 
+import os
+from collections import Counter
+
 import pytest
 
 from native import sass
@@ -11,16 +14,30 @@ if NVCC is None or sass.CUOBJDUMP is None:
         "needs nvcc, nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm", allow_module_level=True
     )
 
-INSTALLED = sass.architectures(_core.__file__)
+# With this set, the checkout's kernels are compiled and read, so no rebuild is needed.
+FROM_SOURCE = os.environ.get("SAMEFEED_SASS_FROM_SOURCE") == "1"
+INSTALLED = set() if FROM_SOURCE else sass.architectures(_core.__file__)
 OLDEST, *_, NEWEST = shipped_architectures()
 each_architecture = pytest.mark.parametrize(
     "architecture", sorted({OLDEST, 90, NEWEST, *INSTALLED})
 )
 
 MOST_REGISTERS = 64  # for 1,024 threads on a multiprocessor
-SAMPLER_LOOPS = 37  # one for each sampler and format that `visit_sampler` can choose
-# Instructions for 16 bytes on sm_90: those of docs/kernels.md, and 5% for other compilers.
-CEILINGS = {"float32": 78, "float16": 95, "int8": 70, "int64": 69, "normal float32": 175}
+# One for each sampler and format that `visit_sampler` can choose, and a second for 10 of them.
+SAMPLER_LOOPS = 37 + 10
+NARROWING_LOOPS = 8  # from float32 to 16 bits, so 8 bytes a turn
+# Instructions for 16 bytes on sm_90: those of docs/kernels.md, and up to 4% for other compilers.
+CEILINGS = {
+    "float32": 53,
+    "float32, any range": 65,
+    "float16": 70,
+    "float16, any range": 83,
+    "int8": 60,
+    "int64": 54,
+    "bool": 78,
+    "normal float32": 139,
+    "normal float16": 275,
+}
 MULTIPLY = r"IMAD\.(WIDE|HI)"
 
 
@@ -45,8 +62,13 @@ def sampler_loops(fill):
     return [loop for loop in loops if len(loop.matching(MULTIPLY)) > 16 and loop.matching("ST")]
 
 
-def stores_one_vector(loop):
-    return len(loop.matching("ST")) == len(loop.matching(r"STG.*\.128")) == 1
+def stores(loops):
+    """How many loops have each list of store widths. 32 stands for anything up to it."""
+
+    def width(store):
+        return next((bits for bits in (128, 64) if f".{bits}" in store.opcode), 32)
+
+    return Counter(tuple(map(width, loop.matching("ST"))) for loop in loops)
 
 
 def copies_four_vectors_at_once(gather):
@@ -57,24 +79,32 @@ def copies_four_vectors_at_once(gather):
 
 def instructions_per_vector(fill):
     """Machine code has no names, so each loop is known by the arithmetic that only it does."""
-    loops = sampler_loops(fill)
+    loops = [loop for loop in sampler_loops(fill) if loop.matching(r"STG.*\.128")]
 
-    def having(among, counts):
-        return [
+    def only(counts):
+        (loop,) = [
             loop
-            for loop in among
+            for loop in loops
             if all(len(loop.matching(opcode)) == count for opcode, count in counts.items())
         ]
+        return loop
 
-    (float32,) = having(loops, {"FFMA": 4, "MUFU": 0})
-    (float16,) = having(loops, {r"F2FP\.F16": 4, "MUFU": 0})
-    (normal,) = having(loops, {r"MUFU\.RSQ": 2, "DFMA": 0})
-    # The float32 loop has no multiplications or logic but those of one Philox block.
+    float32 = only({"FFMA": 4, "FMNMX": 0})
+    # That loop has no multiplications or logic but those of one Philox block.
     multiplies, logic = len(float32.matching(MULTIPLY)), len(float32.matching("LOP3"))
-    integers = having(loops, {"[FD]FMA": 0})
-    (int8,) = having(integers, {MULTIPLY: multiplies, "LOP3": logic + 8, "PRMT|SEL": 0})
-    (int64,) = having(integers, {MULTIPLY: multiplies + 2})
-    return dict(zip(CEILINGS, map(len, (float32, float16, int8, int64, normal)), strict=True))
+    bytewise = {"[FD]FMA": 0, MULTIPLY: multiplies, "PRMT|SEL": 0}
+    found = {
+        "float32": float32,
+        "float32, any range": only({"FFMA": 4, "FMNMX": 8}),
+        "float16": only({"HMNMX2$": 4, "MUFU": 0}),
+        "float16, any range": only({"HMNMX2$": 8, "MUFU": 0}),
+        "int8": only({**bytewise, "LOP3": logic + 8}),
+        "int64": only({"[FD]FMA": 0, MULTIPLY: multiplies + 2}),
+        "bool": only({**bytewise, "LOP3": logic + 20}),
+        "normal float32": only({r"MUFU\.RSQ": 2, "DFMA|FMNMX": 0}),
+        "normal float16": only({r"MUFU\.RSQ": 4, r"F2FP\.F16": 4, "HMNMX2": 0}),
+    }
+    return {name: len(loop) for name, loop in found.items()}
 
 
 def too_long(fill):
@@ -102,8 +132,7 @@ def test_no_access_is_generic(name, architecture):
 @each_architecture
 def test_every_sampler_stores_whole_vectors(architecture):
     loops = sampler_loops(real("fill", architecture))
-    assert len(loops) == SAMPLER_LOOPS
-    assert all(map(stores_one_vector, loops))
+    assert stores(loops) == {(128,): SAMPLER_LOOPS, (64,): NARROWING_LOOPS}
 
 
 @each_architecture
@@ -125,8 +154,7 @@ def faulty(folder, kernel, file, old, new):
 def test_narrow_stores_are_caught(tmp_path):
     change = ("core/philox.h", "alignas(kBlockBytes) Block", "alignas(8) Block")
     loops = sampler_loops(faulty(tmp_path / "fill", "fill", *change))
-    assert len(loops) == SAMPLER_LOOPS
-    assert not any(map(stores_one_vector, loops))
+    assert stores(loops) == {(64, 64): SAMPLER_LOOPS, (64,): NARROWING_LOOPS}
     assert not copies_four_vectors_at_once(faulty(tmp_path / "gather", "gather", *change))
 
 
@@ -150,7 +178,7 @@ def test_spills_are_caught(tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "bloated"),
     [
-        ("cuda/vectors.cuh", "make(first + i);", "make(first + WASTE(i));", set(CEILINGS)),
+        ("cuda/runs.cuh", "= make(ahead);", "= make(WASTE(WASTE(ahead)));", set(CEILINGS)),
         # These two also show that the integer loops are not mistaken for others.
         ("cuda/vectors.cuh", "(drawn + (low", "(WASTE(drawn) + (low", {"int8"}),
         (

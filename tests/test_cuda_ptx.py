@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from native import builds
-from native.nvcc import KERNELS, NVCC, ROOT, Sources, shipped_architectures
+from native.nvcc import KERNELS, NVCC, ROOT, Sources, run, shipped_architectures
 from native.ptx.library import build_library, kernel_library
 from native.ptx.lint import loose_floats
 from native.ptx.parse import parse
@@ -22,6 +22,7 @@ if NVCC is None:
 
 OLDEST, *_, NEWEST = shipped_architectures()
 FILL = "tests/device/test_fill_kernel.py"
+LOOPS = "tests/device/test_fill_loops.py"
 GATHER = "tests/device/test_gather_kernel.py"
 REPLAYS = "tests/device/test_graphs.py::test_replays_follow_the_loop_across_epochs"
 
@@ -56,7 +57,7 @@ def assert_wrong_bytes(done):
 
 @pytest.mark.parametrize("architecture", sorted({90, NEWEST}))  # nvcc has two front ends
 def test_the_ptx_gives_the_bytes_of_the_cpu(architecture):
-    assert_passed(device_tests(Sources(), FILL, GATHER, REPLAYS, architecture=architecture))
+    assert_passed(device_tests(Sources(), FILL, LOOPS, GATHER, REPLAYS, architecture=architecture))
 
 
 @pytest.mark.parametrize("architecture", sorted({OLDEST, 90, NEWEST}))
@@ -65,8 +66,21 @@ def test_every_float_result_is_fixed(kernel, architecture):
     assert loose_in(Sources(), kernel, architecture) == []
 
 
+def wrong_box_muller_steps(sources, folder):
+    """How many reductions and how many roots differ between the GPU's way and the CPU's."""
+    flags = ["-std=c++17", "-O3", "-march=native", *sources.setting("SAMEFEED_CXX_FLAGS")]
+    source, program = ROOT / "tests/native/box_muller_check.cpp", folder / "check"
+    run("g++", *flags, f"-I{sources.root / 'csrc'}", source, "-o", program)
+    return tuple(map(int, run(program).split()))
+
+
+def test_the_gpu_steps_of_box_muller_are_exact_for_every_argument(tmp_path):
+    assert wrong_box_muller_steps(Sources(), tmp_path) == (0, 0)
+
+
 def test_the_lint_tells_loose_from_fixed():
     loose = ["add.f64", "div.full.f32", "max.ftz.f32", "mul.f32x2", "sqrt.approx.f32", "sub.bf16"]
+    loose = sorted([*loose, "rsqrt.approx.f32", "sqrt.approx.ftz.f32"])
     fixed = ["add.s32", "fma.rn.f32", "max.f16x2", "mul.rn.f64", "mul.wide.u32"]
     assert loose_floats(loose + fixed) == loose
 
@@ -120,7 +134,7 @@ def test_a_contracted_multiply_add_is_caught(tmp_path, monkeypatch):
     change = ("core/samplers.h", "fused(x, scale, offset)", "x * scale + offset")
     standin = builds.plant(*change, ["cpu/scalar.cpp"], tmp_path / "cpu")
     monkeypatch.setenv("SAMEFEED_ISA", "scalar")
-    test = f"{FILL}::test_every_distribution[float32]"
+    test = f"{FILL}::test_every_distribution[float64]"  # which has no shortcut
 
     apart = Sources().with_fault(tmp_path / "apart", f"csrc/{change[0]}", *change[1:])
     assert loose_in(apart, "fill") == []
@@ -134,7 +148,7 @@ def test_a_contracted_multiply_add_is_caught(tmp_path, monkeypatch):
 @pytest.mark.faults
 def test_fast_math_is_caught(tmp_path):
     fast = Sources().with_fault(tmp_path, "cmake/Samefeed.cmake", "fmad=false", "use_fast_math")
-    assert "sqrt.approx.ftz.f32" in loose_in(fast, "fill")
+    assert "fma.rn.ftz.f32" in loose_in(fast, "fill")
 
 
 @pytest.mark.faults
@@ -150,8 +164,28 @@ def test_fast_math_is_caught(tmp_path):
     ],
 )
 def test_a_fault_in_code_that_only_nvcc_compiles_is_caught(tmp_path, old, new):
-    faulty = Sources().with_fault(tmp_path, "csrc/cuda/vectors.cuh", old, new)
+    faulty = Sources().with_fault(tmp_path, "csrc/cuda/words.cuh", old, new)
     assert_wrong_bytes(device_tests(faulty, FILL))
+
+
+@pytest.mark.faults
+def test_an_uncorrected_root_is_caught(tmp_path):
+    change = ("csrc/core/platform.h", "return refined_root(x, estimate);", "return x * estimate;")
+    assert_wrong_bytes(device_tests(Sources().with_fault(tmp_path, *change), FILL))
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("file", "old", "new", "wrong"),
+    [
+        ("box_muller.h", "0x4fb504f2u", "0x4fb504f3u", [True, False]),
+        ("platform.h", "fused(half_inverse, error, half_inverse)", "half_inverse", [False, True]),
+    ],
+    ids=["reduction", "root"],
+)
+def test_a_rare_fault_in_box_muller_is_caught(tmp_path, file, old, new, wrong):
+    faulty = Sources().with_fault(tmp_path, f"csrc/core/{file}", old, new)
+    assert [count > 0 for count in wrong_box_muller_steps(faulty, tmp_path)] == wrong
 
 
 @pytest.mark.faults

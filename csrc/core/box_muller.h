@@ -16,14 +16,36 @@ SF_INLINE Real polynomial([[maybe_unused]] Real x, Real first, Rest... rest) {
   }
 }
 
-// -2 ln u, for u = (draw / 2, made odd) / 2^31.
-SF_INLINE float squared_radius(uint32_t draw) {
+// u = (draw / 2, made odd) / 2^31, rounded, as `mantissa` / 2^(`halvings` * `unit`). The mantissa
+// is near 1: from sqrt(1/2) up.
+struct Reduced {
+  float mantissa, halvings, unit;
+};
+
+SF_INLINE Reduced reduce(uint32_t draw) {
   const int32_t bits = bit_cast<int32_t>(float(int32_t(draw >> 1 | 1)));
-  const int32_t exponent = (bits - 0x3f3504f3) >> 23;  // leaves a mantissa near 1: sqrt(1/2) up
-  const float x = bit_cast<float>(bits - (exponent << 23)) - 1.0f;
+  const int32_t exponent = (bits - 0x3f3504f3) >> 23;
+  return {bit_cast<float>(bits - (exponent << 23)), float(31 - exponent), 1.0f};
+}
+
+// The same in three instructions fewer, where an unsigned number converts in one, as on a GPU.
+SF_INLINE Reduced reduce_unshifted(uint32_t draw) {
+  const uint32_t bits = bit_cast<uint32_t>(float((draw | 2) & ~1u));
+  const uint32_t halvings = (0x4fb504f2u - bits) & 0xff800000u;
+  return {bit_cast<float>(bits + halvings - (32u << 23)), float(int32_t(halvings)), 0x1p-23f};
+}
+
+// -2 ln u
+SF_INLINE float squared_radius(uint32_t draw) {
+#ifdef __CUDA_ARCH__
+  const Reduced u = reduce_unshifted(draw);
+#else
+  const Reduced u = reduce(draw);
+#endif
+  const float x = u.mantissa - 1.0f;
   const float slope = polynomial(x, -2.0f, 0x1.00006cp+0f, -0x1.5558f4p-1f, 0x1.ff6924p-2f,
                                  -0x1.97b154p-2f, 0x1.612454p-2f, -0x1.4b612ep-2f, 0x1.9cfa3cp-3f);
-  return fused(float(31 - exponent), 0x1.62e430p+0f, x * slope);
+  return fused(u.halvings, u.unit * 0x1.62e430p+0f, x * slope);
 }
 
 // -2 ln u, for u = 1 - (top 52 bits of draw) / 2^52, by the series of atanh.

@@ -52,7 +52,27 @@ SF_INLINE constexpr uint64_t ceil_div(uint64_t a, uint64_t b) { return a / b + (
 
 SF_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 SF_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
-SF_INLINE float root(float x) { return sqrtf(x); }
+
+// The correctly rounded square root, from any `estimate` of its inverse that is at most 4 floats
+// off (Markstein's iteration). tests/native/box_muller_check.cpp tries every such pair.
+SF_INLINE float refined_root(float x, float estimate) {
+  const float rough = x * estimate, half_inverse = 0.5f * estimate;
+  const float error = fused(-rough, half_inverse, 0.5f);
+  const float close = fused(rough, error, rough);
+  return fused(fused(-close, close, x), fused(half_inverse, error, half_inverse), close);
+}
+
+// For +0, and from 2^-24 to 2^6. A GPU's own sqrt branches to serve the rest.
+SF_INLINE float root(float x) {
+#ifdef __CUDA_ARCH__
+  float estimate;  // within 2 floats. The addend changes only 0, whose inverse is not finite.
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x + 0x1p-64f));
+  return refined_root(x, estimate);
+#else
+  return sqrtf(x);
+#endif
+}
+
 SF_INLINE double root(double x) { return sqrt(x); }
 
 // Comparisons and min/max instructions order the two zeros differently. They agree as long as a
@@ -66,7 +86,13 @@ SF_INLINE Real clamp(Real x, Real least, Real most) {
 #endif
 }
 
-SF_INLINE uint32_t mul_high(uint32_t a, uint32_t b) { return uint32_t(uint64_t(a) * b >> 32); }
+SF_INLINE uint32_t mul_high(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);
+#else
+  return uint32_t(uint64_t(a) * b >> 32);
+#endif
+}
 
 SF_INLINE uint64_t mul_high(uint64_t a, uint64_t b) {
 #ifdef __CUDA_ARCH__

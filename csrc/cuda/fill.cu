@@ -1,6 +1,6 @@
 // The fill kernel. Output memory is cut into aligned 16-byte cells, one to a thread at a time.
 #include "core/convert.h"
-#include "cuda/vectors.cuh"
+#include "cuda/runs.cuh"
 
 namespace samefeed::cuda {
 
@@ -31,6 +31,11 @@ struct Span {
   }
 
   SF_DEVICE uint64_t end() const { return lead + bytes; }
+
+  // Whether each whole cell is one vector of the stream and one aligned store.
+  SF_DEVICE bool in_phase(bool halved) const {
+    return phase == 0 && ((reinterpret_cast<uintptr_t>(out) << halved) - lead) % kBlockBytes == 0;
+  }
 };
 
 // Sixteen bytes from `phase` (1 to 15) of the two vectors.
@@ -75,26 +80,6 @@ SF_DEVICE void fill_cell(const Key& key, const Recipe& recipe, const Span& span,
   }
 }
 
-// The usual case: every whole cell of a span that is in phase.
-SF_DEVICE void fill_interior(const Key& key, const Recipe& recipe, const Span& span,
-                             unsigned thread, unsigned threads) {
-  const unsigned skipped = span.lead != 0;
-  const uint64_t whole = span.end() / kBlockBytes;
-  if (whole <= skipped) return;
-  auto* out = reinterpret_cast<Vector*>(span.out + (skipped * kBlockBytes - span.lead));
-  const auto store = [&](auto make) SF_LAMBDA {
-    store_vectors(out, span.vector + skipped, whole - skipped, thread, threads, make);
-  };
-  if (recipe.kind == Kind::kScalar) {
-    const Vector constant = vector_of(recipe.scalar, recipe.scalar);
-    return store([&](uint64_t) SF_LAMBDA { return constant; });
-  }
-  const uint64_t id = recipe.id;
-  visit_sampler(recipe, [&](auto sampler, auto format) SF_LAMBDA {
-    store([&](uint64_t index) SF_LAMBDA { return sample_vector(key, id, sampler, format, index); });
-  });
-}
-
 // A field's rows are one span if they are consecutive, else a span each.
 struct Spans {
   bool single;
@@ -109,25 +94,73 @@ struct Spans {
     cells_each = bytes == 0 ? 0 : ceil_div(bytes + kBlockBytes - 1, kBlockBytes);
   }
 
+  static SF_DEVICE uint64_t first_row(const FillField& field, const Extent& extent) {
+    return field.batched ? extent.first : extent.step;
+  }
+
   SF_DEVICE Span joined(const FillField& field, const Extent& extent, char* out) const {
-    const uint64_t first_row = field.batched ? extent.first : extent.step;
-    return Span(field.recipe, first_row * field.row_elements, elements, out);
+    return Span(field.recipe, first_row(field, extent) * field.row_elements, elements, out);
+  }
+
+  SF_DEVICE Span at(const Batch<FillField>& batch, unsigned f, const Extent& extent,
+                    uint64_t i) const {
+    const FillField& field = batch.fields[f];
+    const uint64_t row = single ? first_row(field, extent) : batch.row(i);
+    return Span(field.recipe, row * field.row_elements, elements,
+                batch.outputs[f] + i * elements * item_size(field.recipe.stored));
   }
 };
 
 // Cell `t` of all the spans of a field.
 SF_DEVICE void fill_any(const Key& key, const Batch<FillField>& batch, unsigned f, uint64_t t) {
-  const FillField& field = batch.fields[f];
   const Extent extent = batch.extent();
-  const Spans spans(field, extent);
-  Span span = spans.joined(field, extent, batch.outputs[f]);
-  if (!spans.single) {
-    const uint64_t i = t / spans.cells_each;
-    t -= i * spans.cells_each;
-    span = Span(field.recipe, batch.row(i) * field.row_elements, spans.elements,
-                span.out + i * spans.elements * item_size(field.recipe.stored));
+  const Spans spans(batch.fields[f], extent);
+  const uint64_t i = spans.single ? 0 : t / spans.cells_each;
+  fill_cell(key, batch.fields[f].recipe, spans.at(batch, f, extent, i), t - i * spans.cells_each);
+}
+
+// Whether the fast path serves a field that has `threads` for it. `span` is any of its spans.
+SF_DEVICE bool is_fast(const Recipe& recipe, const Spans& spans, const Span& span,
+                       unsigned threads) {
+  const uint64_t most_runs = spans.count * (spans.cells_each / kRunVectors + 2);
+  return has_loop(recipe) && span.in_phase(narrows(recipe)) &&
+         (spans.single || span.bytes % kBlockBytes == 0) && most_runs <= threads / kRunStep;
+}
+
+// A thread's place among those that work on the same thing.
+struct Team {
+  unsigned lane, size;
+
+  // Becomes the thread's own of at least `parts` smaller teams, and returns that one's number.
+  SF_DEVICE unsigned split(unsigned parts) {
+    if (parts <= 1) return 0;
+    size = size / parts / kRunStep * kRunStep;
+    const unsigned part = lane / size;
+    lane -= part * size;
+    return part;
   }
-  fill_cell(key, field.recipe, span, t);
+};
+
+// The fast path: every whole cell. Each span gets a team, and so does each run of a span. A thread
+// ends with its one run, since a loop around the hot ones would make them load their keys anew.
+SF_DEVICE void fill_interior(const Key& key, const Batch<FillField>& batch, unsigned f, Team team) {
+  const Recipe& recipe = batch.fields[f].recipe;
+  const Extent extent = batch.extent();
+  const Spans spans(batch.fields[f], extent);
+  const unsigned i = team.split(unsigned(spans.count));
+  if (i >= spans.count) return;
+
+  const Span span = spans.at(batch, f, extent, i);
+  const unsigned skipped = span.lead != 0;
+  if (span.end() / kBlockBytes <= skipped) return;
+  const uint64_t front = span.vector + skipped, back = span.vector + span.end() / kBlockBytes - 1;
+  const uint64_t run =
+      front / kRunVectors + team.split(unsigned(back / kRunVectors - front / kRunVectors) + 1);
+  const uint64_t first = larger(front, run * kRunVectors) + team.lane;
+  const uint64_t last = smaller(back, run * kRunVectors + (kRunVectors - 1));
+  if (first > last) return;
+  const uint64_t offset = ((first - span.vector) * kBlockBytes - span.lead) >> narrows(recipe);
+  fill_run(key, recipe, {span.out + offset, first, unsigned(last - first) + 1, team.size});
 }
 
 }  // namespace
@@ -144,18 +177,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   const Spans spans(field, extent);
   const Span whole = spans.joined(field, extent, out);
-  const bool in_phase = spans.single && whole.phase == 0 && recipe.made == recipe.stored &&
-                        (recipe.samples() || recipe.kind == Kind::kScalar);
   // The edges have the first block to themselves, so the others keep nothing alive for them.
-  if (in_phase && share.block != 0) {
-    return fill_interior(key, recipe, whole, thread - kThreads, threads - kThreads);
+  const bool fast = is_fast(recipe, spans, whole, threads - kThreads);
+  if (fast && share.block != 0) {
+    return fill_interior(key, arguments.batch, share.field,
+                         {thread - kThreads, threads - kThreads});
   }
 
   uint64_t begin = thread, end = spans.count * spans.cells_each;
-  if (in_phase) {  // thread 0 takes a partial first cell, and thread 1 a partial last one
+  if (fast) {  // thread 0 takes a partial first cell, and thread 1 a partial last one
     begin = thread == 0 ? 0 : whole.end() / kBlockBytes;
     end = begin + 1;
-    if (thread > 1 || (thread == 0) != (begin == 0 && whole.lead != 0)) return;
+    if (!spans.single || thread > 1 || (thread == 0) != (begin == 0 && whole.lead != 0)) return;
   }
   SF_NO_UNROLL
   for (uint64_t t = begin; t < end; t += threads)

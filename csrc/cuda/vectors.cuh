@@ -3,11 +3,16 @@
 
 #include <type_traits>
 
-#include "cuda/grid.cuh"
+#include "cuda/words.cuh"
 
 namespace samefeed::cuda {
 
 using Vector = Block;
+
+// A run is vectors that lie between two multiples of `kRunVectors`. Their counters have the same
+// high word, whatever the width of a draw. A thread goes through one in multiples of `kRunStep`,
+// and so always takes the same part of a block that is shared.
+constexpr uint32_t kRunVectors = 1u << 30, kRunStep = 8;
 
 SF_DEVICE Vector vector_of(uint64_t low, uint64_t high) {
   return {{uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)}};
@@ -33,83 +38,37 @@ SF_DEVICE Draw draw_at(const Block* blocks, int i) {
   }
 }
 
-// The elements of one 32-bit word.
-template <class Format>
-SF_DEVICE uint32_t encode_word(Format, const typename Format::Value* values) {
-  using Bits = typename Format::Bits;
-  if constexpr (sizeof(Bits) == 4) {
-    return bit_cast<uint32_t>(*values);
-  } else {
-    uint32_t word = 0;
+// The draws of one vector, from the start of `blocks`.
+template <class Sampler, class Format>
+struct Draws {
+  static constexpr unsigned kElements = kBlockBytes / sizeof(typename Format::Bits);
+  static constexpr unsigned kBytes = kElements * sizeof(typename Sampler::Draw);
+  static constexpr unsigned kBlocks = (kBytes + kBlockBytes - 1) / kBlockBytes;
+  static constexpr unsigned kSharers = (kBlockBytes + kBytes - 1) / kBytes;  // of one block
+  static_assert(kRunStep % kSharers == 0 && kRunVectors * uint64_t(kBlocks) <= uint64_t(1) << 32);
+
+  Block blocks[kBlocks];
+
+  // Those of vector `first` + `ahead`, in the same run. Only the counter's low word depends on
+  // `ahead`, so a loop over it keeps most of Philox's first two rounds outside.
+  SF_DEVICE Draws(const Key& key, uint64_t id, uint64_t first, uint32_t ahead) {
+    const uint64_t start = first / kSharers * kBlocks;
+    const uint32_t low = uint32_t(start) + ahead / kSharers * kBlocks;
     SF_UNROLL
-    for (unsigned i = 0; i < 4 / sizeof(Bits); ++i) {
-      word |= uint32_t(Format::encode(values[i])) << 8 * sizeof(Bits) * i;
+    for (unsigned b = 0; b < kBlocks; ++b) {
+      blocks[b] = philox_block(key, id, start >> 32 << 32 | (low + b));
     }
-    return word;
+    // Neighbouring threads each make the block that they share, so stores stay coalesced.
+    if constexpr (kSharers > 1) {
+      blocks[0] = vector_of(bytes_from(blocks[0], unsigned(first) % kSharers * kBytes), 0);
+    }
   }
-}
-
-// Newer GPUs round two floats in one instruction, to the same bits.
-#if __CUDA_ARCH__ >= 800
-SF_DEVICE uint32_t encode_word(Float16, const float* values) {
-  uint32_t word;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
-  return word;
-}
-
-SF_DEVICE uint32_t encode_word(BFloat16, const float* values) {
-  uint32_t word;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
-  return word;
-}
-
-SF_DEVICE uint32_t clamp_word(Float16, uint32_t word, uint32_t least, uint32_t most) {
-  asm("max.f16x2 %0, %0, %1;" : "+r"(word) : "r"(least));
-  asm("min.f16x2 %0, %0, %1;" : "+r"(word) : "r"(most));
-  return word;
-}
-
-SF_DEVICE uint32_t clamp_word(BFloat16, uint32_t word, uint32_t least, uint32_t most) {
-  asm("max.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(least));
-  asm("min.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(most));
-  return word;
-}
-#endif
-
-#if __CUDA_ARCH__ >= 900
-SF_DEVICE uint32_t encode_word(Float8E4M3, const float* values) {
-  uint16_t low, high;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(values[1]), "f"(values[0]));
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(values[3]), "f"(values[2]));
-  return low | uint32_t(high) << 16;
-}
-
-SF_DEVICE uint32_t encode_word(Float8E5M2, const float* values) {
-  uint16_t low, high;
-  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(values[1]), "f"(values[0]));
-  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(values[3]), "f"(values[2]));
-  return low | uint32_t(high) << 16;
-}
-#endif
+};
 
 template <class Sampler, class Format>
-SF_DEVICE Vector sample_vector(const Key& key, uint64_t id, const Sampler& sampler, Format,
-                               uint64_t index) {
+SF_DEVICE Vector sample_vector(const Sampler& sampler, Format, const Block* blocks) {
   using Draw = typename Sampler::Draw;
   constexpr int kElements = kBlockBytes / sizeof(typename Format::Bits);
-  constexpr int kDrawBytes = kElements * sizeof(Draw);
-
-  Block blocks[(kDrawBytes + kBlockBytes - 1) / kBlockBytes];
-  if constexpr (kDrawBytes >= kBlockBytes) {
-    SF_UNROLL
-    for (int b = 0; b < kDrawBytes / kBlockBytes; ++b) {
-      blocks[b] = philox_block(key, id, index * (kDrawBytes / kBlockBytes) + b);
-    }
-  } else {  // neighbouring threads each make the block that they share, so stores stay coalesced
-    constexpr unsigned kSharers = kBlockBytes / kDrawBytes;
-    const Block shared = philox_block(key, id, index / kSharers);
-    blocks[0] = vector_of(bytes_from(shared, unsigned(index) % kSharers * kDrawBytes), 0);
-  }
 
   Draw draws[kElements];
   typename Sampler::Value values[kElements];
@@ -128,45 +87,35 @@ SF_DEVICE Vector sample_vector(const Key& key, uint64_t id, const Sampler& sampl
   }
 }
 
-#if __CUDA_ARCH__ >= 800
-// Uniform 16-bit floats are clamped after rounding, two to an instruction. The order does not
-// matter, since rounding is monotonic and the bounds are values of the format.
-template <int kMantissa>
-SF_DEVICE Vector sample_vector(const Key& key, uint64_t id, const Uniform<uint16_t, float>& sampler,
-                               Narrow<uint16_t, kMantissa, true> format, uint64_t index) {
-  const Scaling<float>& scaling = sampler.scaling;
-  const auto pair = [&](float first, float second) SF_LAMBDA {
-    const float values[] = {first, second};
-    return encode_word(format, values);
-  };
-  const auto unclamped = [&](uint32_t draw) SF_LAMBDA {
-    return fused(below_two(uint16_t(draw)), scaling.scale, scaling.offset);
-  };
-  const uint32_t least = pair(scaling.least, scaling.least);
-  const uint32_t most = pair(scaling.most, scaling.most);
-  Vector vector = philox_block(key, id, index);
-  SF_UNROLL
-  for (uint32_t& word : vector.word) {
-    word = clamp_word(format, pair(unclamped(word), unclamped(word >> 16)), least, most);
-  }
-  return vector;
-}
-#endif
+constexpr uint32_t kEach = 0x01010101u;  // a 1 in each byte
 
 // 8-bit integers from 8-bit draws, four to an instruction: one by one they would not keep up
 // with memory.
-SF_DEVICE Vector sample_vector(const Key& key, uint64_t id,
-                               const Integers<uint8_t, uint8_t, true>& sampler, Native<uint8_t>,
-                               uint64_t index) {
-  constexpr uint32_t kEach = 0x01010101u;
+SF_DEVICE Vector sample_vector(const Integers<uint8_t, uint8_t, true>& sampler, Native<uint8_t>,
+                               const Block* blocks) {
   const uint8_t low = uint8_t(sampler.range.low), span = uint8_t(sampler.range.count - 1);
   // A signed range that crosses zero is moved up by 128 and back, so no byte carries into the next.
   const uint8_t bias = low + span > 0xff ? 0x80 : 0;
-  Vector vector = philox_block(key, id, index);
+  Vector vector = *blocks;
   SF_UNROLL
   for (uint32_t& word : vector.word) {
     const uint32_t drawn = word >> sampler.range.spare_bits & span * kEach;
     word = (drawn + (low ^ bias) * kEach) ^ bias * kEach;
+  }
+  return vector;
+}
+
+// Likewise for 8-bit coins.
+SF_DEVICE Vector sample_vector(const Bernoulli<uint8_t, uint8_t>& sampler, Native<uint8_t>,
+                               const Block* blocks) {
+  const uint32_t threshold = sampler.coin.threshold * kEach;
+  Vector vector = *blocks;
+  SF_UNROLL
+  for (uint32_t& word : vector.word) {
+    // A draw is below the threshold if adding that to its complement carries out of the byte.
+    const uint32_t low_sum = (~word & 0x7f * kEach) + (threshold & 0x7f * kEach);
+    const uint32_t carries = (~word & threshold) | ((~word | threshold) & low_sum);
+    word = (carries >> 7 & kEach) * uint8_t(sampler.coin.one);
   }
   return vector;
 }
@@ -223,16 +172,9 @@ SF_DEVICE Vector any_vector(const Key& key, const Recipe& recipe, uint64_t index
   if (recipe.kind == Kind::kPattern) return pattern_vector(recipe, index);
   if (recipe.kind == Kind::kScalar) return vector_of(recipe.scalar, recipe.scalar);
   return visit_sampler(recipe, [&](auto sampler, auto format) SF_LAMBDA {
-    return sample_vector(key, recipe.id, sampler, format, index);
+    const Draws<decltype(sampler), decltype(format)> draws(key, recipe.id, index, 0);
+    return sample_vector(sampler, format, draws.blocks);
   });
-}
-
-// The hot loop: out[i] = make(first + i), for this thread's share of `count` vectors.
-template <class Make>
-SF_DEVICE void store_vectors(Vector* out, uint64_t first, uint64_t count, unsigned thread,
-                             unsigned threads, Make&& make) {
-  SF_NO_UNROLL
-  for (uint64_t i = thread; i < count; i += threads) out[i] = make(first + i);
 }
 
 }  // namespace samefeed::cuda

@@ -82,6 +82,13 @@ Real maximum(Real a, Real b) {
   return -minimum(-a, -b);
 }
 
+// As far off as a GPU may be, which is 2 floats, to one side or the other.
+inline b32 rough_inverse_root(f32 x) {
+  if (std::fpclassify(x) == FP_SUBNORMAL) x = std::copysign(0.0f, x);
+  const f32 nearest = f32(1 / std::sqrt(f64(x)));
+  return bits(nearest) + (!std::isnormal(nearest) ? 0 : bits(x) & 1 ? 2 : -2);
+}
+
 // Saturates. What a NaN gives depends on the widths, so no kernel may rely on it.
 template <class Whole, class Real>
 Whole truncated(Real x) {

@@ -4,6 +4,8 @@ import re
 
 _ARITHMETIC = {"add", "sub", "mul", "mad", "fma", "div", "rcp", "sqrt"}
 _INEXACT = {"approx", "full", "ftz"}
+# `root` corrects this estimate exactly. The translator gives it an error, so other uses show.
+_CORRECTED = {"rsqrt.approx.ftz.f32"}
 
 
 def loose_floats(opcodes):
@@ -15,4 +17,4 @@ def loose_floats(opcodes):
         unrounded = name in _ARITHMETIC and on_floats and "rn" not in modifiers
         return unrounded or not _INEXACT.isdisjoint(modifiers)
 
-    return sorted(filter(loose, opcodes))
+    return sorted(filter(loose, set(opcodes) - _CORRECTED))

@@ -39,6 +39,7 @@ _RESULTS = [
     (rf"max\.(?P<t>{_INT})", "{a} > {b} ? {a} : {b}"),
     (rf"setp\.(?P<op>eq|ne|lt|le|gt|ge)\.(?P<t>{_INT}|{_BITS})", "{a} {op} {b}"),
     (rf"setp\.(?P<op>eq|lt|le|gt|ge)\.(?P<t>{_REAL})", "{a} {op} {b}"),
+    (rf"setp\.(?P<op>lt|le|gt|ge)u\.(?P<t>{_REAL})", "{a} {op} {b} || std::isunordered({a}, {b})"),
     (rf"setp\.neu\.(?P<t>{_REAL})", "{a} != {b}"),
     (rf"setp\.nan\.(?P<t>{_REAL})", "__builtin_isunordered({a}, {b})"),
     # Without `.rn` the assembler may fuse these. That is for the lint to refuse.
@@ -46,6 +47,7 @@ _RESULTS = [
     (rf"div\.rn\.(?P<t>{_REAL})", "bits({a} / {b})"),
     (rf"fma\.rn\.(?P<t>{_REAL})", "bits(std::fma({a}, {b}, {c}))"),
     (rf"sqrt\.rn\.(?P<t>{_REAL})", "bits(std::sqrt({a}))"),
+    (r"rsqrt\.approx\.ftz\.(?P<t>f32)", "rough_inverse_root({a})"),
     (rf"abs\.(?P<t>{_REAL})", "bits(std::fabs({a}))"),
     (rf"neg\.(?P<t>{_REAL})", "bits(-{a})"),
     (rf"(?P<name>min|max)\.(?P<t>{_REAL})", "bits({name}imum({a}, {b}))"),
