@@ -192,6 +192,7 @@ def test_outputs_of_any_kind_are_accepted(report, body, output):
 
 
 @pytest.mark.parametrize("dtype", ["float", "double", "float16", "bfloat16", "float8e5m2"])
+@pytest.mark.filterwarnings("ignore:.*the model accepts")
 def test_an_output_that_is_not_finite_is_reported_and_replays(bench, dtype):
     model = build(
         "float[N, 1] x",
@@ -221,6 +222,7 @@ def test_an_output_that_cannot_be_read_gets_one_warning(bench, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)
+@pytest.mark.filterwarnings("ignore:.*the model accepts")
 def test_a_failed_step_replays_whatever_the_input_is_called(bench, name):
     model = lookup(100, name)
     feed = sf.Feed.for_model(model, shapes={name: (2, 3)}, values={name: sf.Integers(0, 100)})
@@ -234,6 +236,7 @@ def test_a_failed_step_replays_whatever_the_input_is_called(bench, name):
     assert bench(*replay_flags(err)) == (1, "", err)
 
 
+@pytest.mark.filterwarnings("ignore:.*the model accepts")
 def test_a_model_path_that_looks_like_a_flag_replays(bench, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(lookup(5), tmp_path, "-my model.onnx")
@@ -277,6 +280,7 @@ def test_names_stay_plain_text(bench, report, name):
         ("--values pixels=uniform:0,1e60", "'pixels'.*float32"),
         ("--values pixels=integers:0.5,2", "'pixels'.*0.5"),
         ("--values pixels=bernoulli:2", "'pixels'.*2"),
+        ("--threads 99999", "at most 1024, not 99999"),
         ("--device tpu", "tpu"),
         ("--device cuda:99", "(?i)cuda"),
         ("--provider tensorrt", "--provider tensorrt needs --device cuda"),

@@ -162,6 +162,7 @@ def test_the_replay_command_runs_the_same_rows(bench, seen, capfd):
         (ENCODER, {"ids": TABLE, "attention_mask": np.ones((10, 2, 4))}, [], "a row has 2 "),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the model is likely to refuse")
 def test_what_cannot_fit_is_explained(bench, model, data, flags, message):
     status, out, err = bench(model, data, *flags)
     assert (status, out) == (1, "")

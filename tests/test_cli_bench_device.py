@@ -117,6 +117,7 @@ def test_compare_host_feeds_from_the_cpu_and_leaves_outputs_on_the_device(gpu, b
     assert f"{gain:.2f}x" in bench("--compare-host")[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*the model accepts")
 def test_the_replay_command_keeps_the_device(bench):
     _, _, err = bench("--provider", "tensorrt", "--values", "ids=constant:5", model=lookup(5))
     assert "--device cuda:1 --provider tensorrt" in err.splitlines()[-1]

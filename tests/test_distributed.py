@@ -232,6 +232,7 @@ def test_plain_cuda_is_the_local_ranks_device(monkeypatch, capsys, given, used):
     assert f"asked for {used}" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore:.*the model accepts")
 def test_a_failed_step_names_its_rank_and_replays_its_shard(tmp_path, capsys):
     path = save(lookup(5), tmp_path)
     assert main(["bench", path, "--values=ids=constant:5", "--shard=2/4"]) == 1

@@ -59,11 +59,15 @@ def _input_lines(inputs: Json) -> list[str]:
         for name, facts in inputs.items()
     ]
     head, rule, *body = aligned(_HEADINGS, rows, right=False)
-    fits = cell_len(rule) <= screen_width()
-    lines = [head, rule] if fits else []
+    width = screen_width()
+    tabled = len(head) <= width and any(cell_len(line) <= width for line in body)
+    lines = [head, rule[:width]] if tabled else []
     above = None
     for (name, *cells), line, facts in zip(rows, body, inputs.values(), strict=True):
-        lines += [line] if fits else [*hanging("", name), *hanging("  ", "   ".join(cells))]
+        if tabled and cell_len(line) <= width:
+            lines.append(line)
+        else:
+            lines += [*hanging("", name), *hanging("  ", "   ".join(cells))]
         reasons = _reasons(facts)
         lines += ["  for the same reasons"] if reasons == above else reasons
         above = reasons

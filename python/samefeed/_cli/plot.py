@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import math
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from samefeed._cli.report import Json, dims_text
 from samefeed._cli.sweep import Sweep
 from samefeed._cli.terminal import plain
-from samefeed._export.staging import staged
+from samefeed._export.staging import staged_file
 from samefeed._extras import require
 
 FORMATS = ("png", "svg", "pdf")
@@ -63,7 +62,7 @@ def write_plot(path: str, sweep: Sweep, points: list[Json]) -> None:
     # The user's own settings could turn on TeX, which would read the names.
     with require("matplotlib.style").context(["default", _STYLE]):
         figure = _figure(sweep, points)
-        with staged(path, is_folder=False, force=True, ours=re.compile("")) as place:
+        with staged_file(path, force=True) as place:
             figure.savefig(place, format=_format(path), dpi=160)
 
 

@@ -12,9 +12,13 @@ from pathlib import Path
 from samefeed._cli.ranks import Job
 from samefeed._machine import host_memory, set_num_threads, usable_cores
 
+_MOST_THREADS = 1024
+
 
 def share_cores(job: Job, chosen: int | None) -> int | None:
     """Return ONNX Runtime's number of threads, or None to leave that to it."""
+    if chosen is not None and chosen > _MOST_THREADS:
+        raise ValueError(f"--threads may be at most {_MOST_THREADS}, not {chosen}")
     if job.local_ranks == 1:
         return chosen
     share = max(usable_cores() // job.local_ranks, 1)
