@@ -1,5 +1,6 @@
 """`inspect`: the forms that a model comes in, and what is refused."""
 
+import os
 import subprocess
 import sys
 
@@ -54,6 +55,22 @@ def test_external_weights_are_never_opened(tmp_path):
     assert sf.inspect(path) == IDS
 
 
+def test_ten_gigabytes_of_weights_are_neither_read_nor_tried(tmp_path):
+    rows = 10 * 2**30 // 16
+    model = build(
+        "int64[batch, sequence] ids", "e = Gather(table, ids) y = NonZero(e)", "int64[] y"
+    )
+    table = model.graph.initializer.add(name="table", dims=(rows, 4), data_type=TensorProto.FLOAT)
+    table.data_location = TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="weights")
+    os.mkfifo(tmp_path / "weights")  # Whoever opens it waits for ever.
+    found = describe(save(model, tmp_path))
+    assert found.fields == {"ids": sf.Field((128,), "int64", sf.Integers(0, rows - 1))}
+    assert found.notes == [
+        "no trial run checked the sizes, since the model takes 10.0 GiB, and the limit is 1 GiB"
+    ]
+
+
 def test_a_session_keeps_the_dimensions_that_its_options_fixed():
     options = onnxruntime.SessionOptions()
     options.add_free_dimension_override_by_name("sequence", 7)
@@ -84,12 +101,11 @@ def test_every_dtype_is_read(dtype):
 @pytest.mark.parametrize(
     ("declared", "said"),
     [
-        ("string[N]", r"tensor\(string\)"),
         ("complex64[N]", r"tensor\(complex64\)"),
         ("int4[N]", r"tensor\(int4\)"),
         ("seq(float[N])", "sequence"),
         ("map(int64, float)", "map"),
-        ("optional(float[N])", "optional"),
+        ("optional(seq(float[N]))", "sequence"),
     ],
 )
 def test_an_input_that_cannot_be_made_is_refused_by_name(declared, said):
@@ -97,10 +113,16 @@ def test_an_input_that_cannot_be_made_is_refused_by_name(declared, said):
         sf.inspect(build(f"float[N] x, {declared} odd"))
 
 
-@pytest.mark.parametrize("declared", ["string[N]", "seq(float[N])"])
+@pytest.mark.parametrize("declared", ["optional(seq(float[N]))", "seq(float[N])"])
 def test_a_session_refuses_them_too(declared):
     with pytest.raises(TypeError, match="input 'odd' has type"):
         sf.inspect(session(build(f"{declared} odd", "y = Identity(odd)", f"{declared} y")))
+
+
+def test_an_optional_tensor_is_given():
+    model = build("optional(float[N, 3]) x", "y = OptionalGetElement(x)", "float[N, 3] y")
+    assert sf.inspect(model) == sf.inspect(session(model)) == {"x": sf.Field((3,))}
+    assert session(model).run(None, sf.Feed.for_model(model, 2)[0])[0].shape == (2, 3)
 
 
 @pytest.mark.parametrize(

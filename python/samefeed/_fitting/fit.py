@@ -1,18 +1,18 @@
 """Turns a model, a source of real data and the caller's choices into a source of its inputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from samefeed._dtypes import STRING, DType
 from samefeed._fitting.layout import Layout, check_named_dims, find_layout
 from samefeed._fitting.matching import Match, match_fields
 from samefeed._fitting.samples import Samples
 from samefeed._models import Description, ModelLike, describe
-from samefeed._models.batch import find_batch
 from samefeed._models.loading import load
 from samefeed._models.request import check_request
-from samefeed._models.signature import Input, Unnamed
-from samefeed._models.sizes import with_rank
+from samefeed._models.shapes.batch import find_batch
+from samefeed._models.shapes.ranks import with_rank, with_ranks
+from samefeed._models.shapes.survey import survey
 from samefeed._sources import Random, Source
 from samefeed._sources.base import Spec
 from samefeed._sources.computed import Compute, Computed
@@ -66,19 +66,22 @@ def fit_data(
 
     `last` is one more row, which was saved with another batch size.
     """
-    declared = load(model).inputs
+    loaded = load(model)
+    declared = loaded.inputs
     request = check_request(declared, batch_size, dims, values, shapes)
     specs = {str(name): spec for name, spec in data._specs.items()}
     names = [source.name for source in declared]
     matches = match_fields(names, list(specs), fields or {}, request.values)
 
+    # Where the model declares no shape at all, a row is taken for one sample.
     inputs = [
-        _ranked_as(source, specs[matches[source.name].field])
+        with_rank(source, 1 + len(specs[matches[source.name].field].shape))
         if source.dims is None and source.name in matches and source.name not in request.shapes
-        else with_rank(source, request)
+        else source
         for source in declared
     ]
-    batch = find_batch(inputs, request)
+    inputs = with_ranks(loaded.graph, inputs, request)
+    batch = find_batch(survey(loaded.graph, inputs), request)
     layouts, fitted = [], {}
     for source in inputs:
         if (match := matches.get(source.name)) is not None:
@@ -108,12 +111,6 @@ def fit_data(
         ignored=[name for name in specs if name not in used],
         read=samples,
     )
-
-
-def _ranked_as(source: Input, spec: Spec) -> Input:
-    """Where the model declares no shape at all, a row is taken for one sample."""
-    rank = 1 + len(spec.shape)
-    return replace(source, dims=tuple(Unnamed(source.name, axis) for axis in range(rank)))
 
 
 def _fitted(layout: Layout, match: Match, dtype: DType) -> Fitted:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from samefeed._models.batch import Batch
 from samefeed._models.request import Request
+from samefeed._models.shapes.batch import Batch
 from samefeed._models.signature import Input
 from samefeed._values import Shape
 

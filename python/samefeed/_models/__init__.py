@@ -1,8 +1,8 @@
 """Works out from an ONNX model what to feed it.
 
-`loading` reads the model without its weights, as a `signature` and a `graph`. `tracing` follows
-an input to the operators that use it, and `rules` says what those demand. `conventions` fills in
-the rest from names, `batch` and `sizes` settle the shapes, and `inspection` joins them all.
+`loading` reads the model without its weights, as a `signature` and a `graph`, and `flow` runs that
+on shapes alone. `shapes` and `values` choose what each input gets. `settling` checks the choice,
+by `trials` if nothing else can tell, and `inspection` joins them all.
 """
 
 from samefeed._models.inspection import Description, describe, inspect

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from samefeed._dtypes import from_onnx
 from samefeed._extras import require
 from samefeed._models.signature import declared_dims
 
@@ -43,6 +45,28 @@ class Graph:
 
     def is_constant(self, tensor: str) -> bool:
         return tensor in self._constants
+
+    def inputs_reaching(self, node: NodeProto) -> set[str]:
+        """Return the tensors with no producer from which a node's operands are computed."""
+        seen: set[str] = set()
+        pending = [node]
+        while pending:
+            current = pending.pop()
+            bodies = (each.g for each in current.attribute if each.HasField("g"))
+            results = (output.name for body in bodies for output in body.output)
+            for name in {*current.input, *results} - seen:
+                seen.add(name)
+                pending += [self._producers[name]] if name in self._producers else []
+        return seen - self._producers.keys()
+
+    def stored_bytes(self) -> int:
+        """Return about how large the whole model is, with the weights that were left behind."""
+        return int(self.model.ByteSize()) + sum(
+            math.prod(tensor.dims) * getattr(from_onnx(tensor.data_type), "itemsize", 1)
+            for graph in _graphs(self.model.graph)
+            for tensor in graph.initializer
+            if tensor.data_location == tensor.EXTERNAL
+        )
 
     def shape(self, tensor: str) -> list[int | str] | None:
         """Return a tensor's dimensions as `declared_dims` does, inferring them if need be."""

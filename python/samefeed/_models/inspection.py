@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from samefeed._errors import whole_number
 from samefeed._field import Field
-from samefeed._models.batch import Batch, find_batch
 from samefeed._models.loading import ModelLike, load
 from samefeed._models.request import check_request
-from samefeed._models.signature import Input
-from samefeed._models.sizes import size_dims, with_rank
-from samefeed._models.values import Choice, choose_values, role_shapes
+from samefeed._models.settling import Settled, make_field, settle
+from samefeed._models.shapes.batch import Batch, find_batch
+from samefeed._models.shapes.guesses import Sizes
+from samefeed._models.shapes.ranks import with_ranks
+from samefeed._models.shapes.survey import survey
 from samefeed._values import Values
 
 
@@ -52,6 +53,8 @@ def inspect(
 ) -> dict[str, Field]:
     """Work out a field for each input of an ONNX model: its dtype, its shape and safe values.
 
+    Where the graph cannot tell whether sizes fit, they are tried on the model in a child process.
+
     Args:
         model: A path, the bytes of a file, a `ModelProto` or an `InferenceSession`.
         batch_size: The size of the batch dimension. A model with no dynamic batch axis keeps its
@@ -64,8 +67,9 @@ def inspect(
         The fields by input name, in the model's order. Inputs with an initializer are left out.
 
     Raises:
-        ValueError: The file is not ONNX, a name is unknown, or sizes conflict.
-        TypeError: An input is of a type that samefeed cannot make, such as a string or a sequence.
+        ValueError: The file is not ONNX, a name is unknown, sizes conflict, or the model
+            refuses every guess.
+        TypeError: An input is of a type that samefeed cannot make, such as a sequence or a map.
     """
     return describe(model, batch_size, dims, values, shapes).fields
 
@@ -88,50 +92,44 @@ def describe(
     asked = batch_size if explicit_batch_size or batch_size != 1 else None
     loaded = load(model)
     request = check_request(loaded.inputs, asked, dims, values, shapes)
-    fixed = role_shapes(loaded.graph, loaded.inputs)
-    inputs = [
-        replace(s, dims=fixed[s.name]) if s.name in fixed and s.name not in request.shapes else s
-        for s in loaded.inputs
-    ]
-    inputs = [with_rank(source, request) for source in inputs]
-    batch = find_batch(inputs, request)
-    sizes = size_dims(inputs, loaded.graph, request, batch)
+    found = survey(loaded.graph, with_ranks(loaded.graph, loaded.inputs, request))
+    sizes = Sizes(loaded.graph, found, request, find_batch(found, request))
+    settled = settle(loaded, sizes)
+    description = _description(sizes, settled)
 
-    whole = {
-        source.name: request.shapes.get(
-            source.name,
-            tuple(dim if isinstance(dim, int) else sizes[dim] for dim in source.dims or ()),
+    cautions = [choice.warning for choice in settled.choices.values() if choice.warning]
+    if asked not in (None, description.batch_size):
+        cause = "the model has no dynamic batch axis"
+        if sizes.batch_dim is not None:
+            cause = (
+                f"the model's batch size is not dynamic ({settled.changes[sizes.batch_dim].reason})"
+            )
+        cautions.append(
+            f"{cause}, so it keeps its own shapes: "
+            f"the batch size is {description.batch_size}, not {asked}"
         )
-        for source in inputs
-    }
-    choices = choose_values(loaded.graph, inputs, whole, request.values)
-    reasons = {name: choice.reason for name, choice in choices.items()}
-    fields = {
-        source.name: _field(source, whole[source.name], choices[source.name], batch)
-        for source in inputs
-    }
-
-    for choice in choices.values():
-        if choice.warning:
-            warnings.warn(choice.warning, stacklevel=3)
-    if asked not in (None, batch.size):
-        warnings.warn(
-            "the model has no dynamic batch axis, so it keeps its own shapes: "
-            f"the batch size is {batch.size}, not {asked}",
-            stacklevel=3,
-        )
-    named = {dim: size for dim, size in sizes.items() if isinstance(dim, str)}
-    return Description(fields, batch.size, reasons, named, dict.fromkeys(fields, "as declared"), [])
+    for caution in (*settled.warnings, *cautions):
+        warnings.warn(caution, stacklevel=3)
+    return description
 
 
-def _field(source: Input, shape: tuple[int, ...], choice: Choice, batch: Batch) -> Field:
-    # A feed stacks rows along the first axis. A tensor batched any other way is made whole.
-    batch_axes = [axis for axis, dim in source.dynamic_axes() if dim in batch.dims]
-    batched = batch_axes == [0] and shape[0] == batch.size and not choice.whole
-    try:
-        return Field(
-            shape[1:] if batched else shape, source.dtype.name, choice.values, batched, choice.host
-        )
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"input {source.name!r}: {error}") from None
+def _description(sizes: Sizes, settled: Settled) -> Description:
+    changes, inputs, batch = settled.changes, sizes.survey.inputs, sizes.batch
+    if sizes.batch_dim is not None and sizes.batch_dim in changes:
+        batch = Batch(sizes.size(sizes.batch_dim, changes), [])
+    shapes = sizes.shapes(changes)
+    fields = {}
+    for source in inputs:
+        shape, choice = shapes[source.name], settled.choices[source.name]
+        # A feed stacks rows along the first axis. A tensor batched any other way is made whole.
+        batch_axes = [axis for axis, dim in source.dynamic_axes() if dim in batch.dims]
+        batched = batch_axes == [0] and shape[0] == batch.size and not choice.whole
+        fields[source.name] = make_field(source, shape, choice, batched)
+    return Description(
+        fields,
+        batch.size,
+        reasons={name: choice.reason for name, choice in settled.choices.items()},
+        dims={d: sizes.size(d, changes) for d in sizes.survey.leaders if isinstance(d, str)},
+        shape_reasons={source.name: sizes.reason(source, changes) for source in inputs},
+        notes=settled.notes,
+    )

@@ -28,8 +28,11 @@ _SMALL_INDICES = 4096
 
 @dataclass(frozen=True)
 class Model:
+    """`source` is what a runtime can load it from: a path, or the model itself."""
+
     inputs: list[Input]
     graph: Graph
+    source: str | ModelProto
 
 
 def load(model: ModelLike) -> Model:
@@ -37,12 +40,14 @@ def load(model: ModelLike) -> Model:
     # Whoever holds a session has imported onnxruntime, and nobody else should pay for that.
     runtime = sys.modules.get("onnxruntime")
     if runtime is not None and isinstance(model, runtime.InferenceSession):
-        proto = _behind_session(model)
+        source = _source_of(model)
+        proto = _read_again(source)
         inputs = session_inputs(model, proto.graph)
     else:
-        proto = _read(model)
+        source, proto = model, _read(model)
         inputs = graph_inputs(proto.graph)
-    return Model(inputs, Graph(_without_weights(proto)))
+    path = os.path.abspath(source) if isinstance(source, (str, os.PathLike)) else None
+    return Model(inputs, Graph(_without_weights(proto)), path or proto)
 
 
 def _read(model: object) -> ModelProto:
@@ -93,10 +98,13 @@ def _what_instead(data: bytes) -> str:
     return "it is in another format, or cut short"
 
 
-def _behind_session(session: InferenceSession) -> ModelProto:
-    """Return the model that a session was made from, or an empty one if that is out of reach."""
+def _source_of(session: InferenceSession) -> object:
     # No public call gives a session's graph, but it keeps its source to rebuild itself from.
-    source = getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
+    return getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
+
+
+def _read_again(source: object) -> ModelProto:
+    """Return the model that a session was made from, or an empty one if that is out of reach."""
     try:
         return _read(source)
     except (OSError, TypeError, ValueError):

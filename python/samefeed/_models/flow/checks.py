@@ -27,8 +27,9 @@ def _broadcast(step: Step, slots: range | None = None, skip: int = 0) -> None:
 
 def _concat(step: Step) -> None:
     rank = len(step.shape(0))
-    if 0 in (tensor.elements for tensor in step.inputs) or not rank:
-        return  # Runtimes pass over an empty operand.
+    # Runtimes pass over the empty vector with which exporters start a cache.
+    if not rank or (0,) in (tensor.shape for tensor in step.inputs):
+        return
     for slot in range(1, len(step.inputs)):
         if step.require_rank(slot, rank):
             for axis in range(rank):

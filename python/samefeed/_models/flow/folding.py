@@ -14,6 +14,7 @@ from samefeed._extras import require
 from samefeed._models.flow.step import Step, Tensor
 
 _MOST_WHOLE_NUMBERS = 2**16
+_MOST_POSITIONS = 2**20  # In a single row.
 _MOST_FLOATS = 64  # Scales and the like. Longer runs of floats are activations.
 
 Array = NDArray[Any]
@@ -24,7 +25,9 @@ def is_small(tensor: Tensor) -> bool:
     dtype, count = from_onnx(tensor.element), tensor.elements
     if dtype is None or count is None or dtype.numpy.kind not in "biuf":
         return False
-    return count <= (_MOST_FLOATS if dtype.kind == "f" else _MOST_WHOLE_NUMBERS)
+    if dtype.kind == "f":
+        return count <= _MOST_FLOATS
+    return count <= (_MOST_POSITIONS if count in (tensor.shape or ()) else _MOST_WHOLE_NUMBERS)
 
 
 def with_value(step: Step, output: Tensor) -> Tensor:

@@ -80,9 +80,12 @@ class Misfit(NamedTuple):
 
 @dataclass
 class Step:
+    """Its demands are numbered in order. Each is met, a misfit, or could not be checked."""
+
     operator: Operator
     inputs: list[Tensor]
     misfits: list[Misfit] = field(default_factory=list)
+    met: list[int] = field(default_factory=list)
     _checks: int = 0
 
     def tensor(self, slot: int) -> Tensor:
@@ -113,7 +116,10 @@ class Step:
     def demand(self, got: int | None, needed: int | None, wording: str, fits: bool = False) -> bool:
         """Record a misfit, unless the sizes are equal or unknown, or `fits`. Tell if all's well."""
         self._checks += 1
-        if fits or got is None or needed is None or got == needed:
+        if got is None or needed is None:
+            return True
+        if fits or got == needed:
+            self.met.append(self._checks)
             return True
         self.misfits.append(Misfit(self.operator, self._checks, got, needed, wording))
         return False

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from samefeed._errors import whole_number
 from samefeed._models.conventions import Role, is_anonymous, role
 from samefeed._models.request import Request
+from samefeed._models.shapes.expressions import formula_of
+from samefeed._models.shapes.survey import Survey
 from samefeed._models.signature import Dynamic, Input
 
 
@@ -18,8 +20,8 @@ class Batch(NamedTuple):
     dims: list[Dynamic]
 
 
-def find_batch(inputs: Sequence[Input], request: Request) -> Batch:
-    dims = _batch_dims(inputs)
+def find_batch(survey: Survey, request: Request) -> Batch:
+    inputs, dims = survey.inputs, _batch_dims(survey)
     if not dims:
         return Batch(_fixed_batch_size(inputs), [])
 
@@ -43,16 +45,45 @@ def find_batch(inputs: Sequence[Input], request: Request) -> Batch:
     return Batch(whole_number(first, size, minimum=1), dims)
 
 
-def _batch_dims(inputs: Sequence[Input]) -> list[Dynamic]:
-    """Return the dimensions named as a batch, then those that only ever come first."""
-    axes = [place for source in inputs for place in source.dynamic_axes()]
-    named = [dim for _, dim in axes if role(dim) is Role.BATCH]
-    inner = {dim for axis, dim in axes if axis > 0}
-    leading = [dim for _, dim in axes if dim not in inner and role(dim) is None]
+def _batch_dims(survey: Survey) -> list[Dynamic]:
+    """Return the dimensions known to be a batch, then those that only ever come first."""
+    axes = [place for source in survey.inputs for place in source.dynamic_axes()]
+    plain = [dim for _, dim in axes if formula_of(dim, survey.leaders) is None]
+    named = [dim for dim in plain if role(dim) is Role.BATCH]
+    known = [dim for dim in plain if survey.role(dim) is Role.BATCH]
+    states = [dim for dim in plain if survey.role(dim) is Role.STATE_ROWS]
+    inner = {
+        survey.leaders[dim]
+        for source in survey.inputs
+        for axis, dim in source.dynamic_axes()
+        if axis > 0 and not _is_stack_of_rows(source)
+    }
+    firsts = {survey.leaders[dim] for axis, dim in axes if axis == 0} - inner
+    leading = [d for d in plain if survey.leaders[d] in firsts and survey.role(d) is None]
     if named:
         # An author who named the batch meant something else by another name.
         leading = [dim for dim in leading if is_anonymous(dim)]
-    return list(dict.fromkeys(named + leading))
+    found = [*named, *known, *leading, *states] or list(_after_time(survey))
+    tied = {survey.leaders[dim] for dim in found}
+    return list(dict.fromkeys(found + [dim for dim in plain if survey.leaders[dim] in tied]))
+
+
+def _is_stack_of_rows(source: Input) -> bool:
+    """Tell whether an input is declared as a recurrent state is: `[2, ?, 128]`."""
+    dims = source.dims or ()
+    return [isinstance(dim, int) for dim in dims] == [True, False, True] and dims[0] != 1
+
+
+def _after_time(survey: Survey) -> Iterator[Dynamic]:
+    """Yield the second dimension of `[time, N, features]`, or of ids in `[time, N]`."""
+    for source in survey.inputs:
+        dims = source.dims or ()
+        if len(dims) >= (3 if source.dtype.kind == "f" else 2) and not isinstance(dims[1], int):
+            is_time = survey.role(dims[0]) is Role.TOKENS or (
+                isinstance(dims[0], int) and dims[0] > 1 and dims[1] == "N"
+            )
+            if is_time and survey.role(dims[1]) is None:
+                yield dims[1]
 
 
 def _sizes_given(

@@ -1,0 +1,257 @@
+"""Takes first guesses to sizes and values that the model accepts."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from samefeed._field import Field
+from samefeed._models import advice
+from samefeed._models.conventions import Role, is_called
+from samefeed._models.flow import Misfit, walk
+from samefeed._models.loading import Model
+from samefeed._models.shapes.guesses import Changes, Guess, Sizes, likely_sizes
+from samefeed._models.shapes.repair import Repairer
+from samefeed._models.signature import Dynamic, Input
+from samefeed._models.trials import Refusal, Skipped, TrialRunner
+from samefeed._models.values import Choice, choose_values
+from samefeed._values import Constant, Values
+
+MOST_TRIALS = 24
+_STEERING = {"Cast", "Equal", "Greater", "GreaterOrEqual", "If", "Less", "LessOrEqual", "Not"}
+_BY_TRIAL = "found by a trial run"
+
+
+@dataclass
+class Settled:
+    """Changes to the first guesses, the values that go with them, and what to tell the user."""
+
+    changes: Changes
+    choices: dict[str, Choice]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def settle(model: Model, sizes: Sizes) -> Settled:
+    return _Settler(model, sizes).settle()
+
+
+def make_field(source: Input, shape: tuple[int, ...], choice: Choice, batched: bool) -> Field:
+    try:
+        row = shape[1:] if batched else shape
+        return Field(row, source.dtype.name, choice.values, batched, choice.host)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"input {source.name!r}: {error}") from None
+
+
+class _Settler:
+    def __init__(self, model: Model, sizes: Sizes) -> None:
+        self._model, self._sizes, self._graph = model, sizes, model.graph
+        self._inputs, self._request = sizes.survey.inputs, sizes.request
+        self._first = self._with_values({})
+        self._repairer = Repairer(self._graph, sizes, self._known)
+        self._free = [dim for dim in sizes.open if dim != sizes.batch_dim]
+        self._batch = [dim for dim in sizes.open if dim == sizes.batch_dim]
+
+    def settle(self) -> Settled:
+        settled = self._first
+        found = walk(self._graph, self._sizes.shapes({}), self._all_known(settled))
+        if found.misfits or self._overruns_a_table():
+            changes, misfit = self._repair()
+            blame = misfit and advice.blame_caller(
+                self._graph, self._sizes, self._known, changes, misfit
+            )
+            settled = self._with_values(self._as_asked(changes) if misfit else changes)
+            if blame:
+                return replace(settled, warnings=[blame])
+            found = walk(self._graph, self._sizes.shapes(settled.changes), self._all_known(settled))
+
+        if any(choice.warning for choice in settled.choices.values()):
+            return settled  # The caller's values would fail any trial.
+        is_open = self._free or (self._batch and (self._sizes.batch.size > 1 or found.misfits))
+        has_options = is_open or any(choice.alternatives for choice in settled.choices.values())
+        if has_options and (found.misfits or found.unchecked):
+            try:
+                return self._try(settled, trusts_walk=not found.misfits)
+            except Skipped as reason:
+                settled.notes.append(f"no trial run checked the sizes, since {reason}")
+        if found.misfits and has_options:
+            settled.warnings.append(
+                advice.no_size_fits(self._graph, self._sizes, settled.changes, found.misfits[0])
+            )
+        elif found.misfits:
+            settled.notes.append(f"the model may refuse these inputs: {found.misfits[0]}")
+        return settled
+
+    def _overruns_a_table(self) -> bool:
+        """The positions of a large batch are too many to follow, so look at one sample's."""
+        if self._sizes.batch_dim is None or self._sizes.batch.size == 1:
+            return False
+        misfits = self._repairer.walk(self._batch_of(1)).misfits
+        return bool(misfits) and misfits[0].operator.type.startswith("Gather")
+
+    def _repair(self) -> tuple[Changes, Misfit | None]:
+        """Solve for one sample first, or smaller pictures could make up for a batch fixed at 1."""
+        batch = self._sizes.batch_dim
+        if batch is None or self._sizes.batch.size == 1:
+            return self._repairer.repair({}, self._sizes.open)
+        alone, misfit = self._repairer.repair(self._batch_of(1), [*self._free, batch])
+        if misfit is not None:
+            return alone, misfit
+        # Only a first axis may depend on the batch size, as `[batch * heads, ...]` does.
+        leaders = self._sizes.survey.leaders
+        firsts = {
+            leaders[d] for each in self._inputs for axis, d in each.dynamic_axes() if not axis
+        }
+        rows = [dim for dim in self._free if dim in firsts]
+        asked, misfit = self._repairer.repair(self._as_asked(alone), rows)
+        if misfit is None or not self._batch:
+            return asked, misfit
+        size = self._sizes.size(batch, alone)
+        return {**alone, batch: Guess(size, f"fixed by {misfit.operator}")}, None
+
+    def _batch_of(self, size: int) -> Changes:
+        batch = self._sizes.batch_dim
+        return {} if batch is None else {batch: Guess(size, _BY_TRIAL)}
+
+    def _as_asked(self, changes: Changes) -> Changes:
+        return {dim: guess for dim, guess in changes.items() if dim != self._sizes.batch_dim}
+
+    def _try(self, first: Settled, trusts_walk: bool) -> Settled:
+        refusals: list[Refusal] = []
+        with contextlib.closing(TrialRunner(self._model)) as runner:
+            for candidate in self._candidates(first, trusts_walk):
+                refusal = runner.run(self._trial_fields(candidate))
+                if refusal is None:
+                    tried = f"trial run {len(refusals) + 1}" if refusals else "a trial run"
+                    return replace(candidate, notes=[f"the model took these inputs in {tried}"])
+                if refusal.out_of_memory and self._sizes.given and not refusals:
+                    raise Skipped("the sizes given need more memory than a trial may use")
+                refusals.append(refusal)
+        message = advice.nothing_runs(self._graph, self._sizes, first.changes, refusals)
+        if self._sizes.given or self._request.values:
+            return replace(first, warnings=[message])
+        raise ValueError(message)
+
+    def _candidates(self, first: Settled, trusts_walk: bool) -> Iterator[Settled]:
+        yield first
+        others = itertools.chain(self._other_values(first), self._other_sizes(first, trusts_walk))
+        yield from itertools.islice(others, MOST_TRIALS - 2)
+        if self._batch and self._sizes.size(self._batch[0], first.changes) > 1:
+            yield self._with_values({**first.changes, **self._batch_of(1)})
+
+    def _other_values(self, first: Settled) -> Iterator[Settled]:
+        options = [
+            (name, values)
+            for name, choice in first.choices.items()
+            for values in choice.alternatives
+        ]
+        for name, values in options[: MOST_TRIALS // 2]:
+            other = self._with_values(first.changes, {name: values})
+            other.choices[name] = other.choices[name]._replace(reason=_BY_TRIAL, warning=None)
+            yield other
+
+    def _other_sizes(self, first: Settled, trusts_walk: bool) -> Iterator[Settled]:
+        """Yield each kind of dimension at its next likeliest size, the kinds taking turns."""
+        sizes = self._sizes
+        kinds: dict[Role | None, list[Dynamic]] = {}
+        for dim in self._free:
+            if dim not in sizes.batch.dims and sizes.survey.role(dim) is not Role.TOTAL:
+                kinds.setdefault(sizes.survey.role(dim), []).append(dim)
+        turns = sorted(
+            (
+                (turn, size, dims)
+                for role, dims in kinds.items()
+                for turn, size in enumerate(likely_sizes(role))
+            ),
+            key=lambda each: each[0],
+        )
+        seen = [sizes.shapes(first.changes)]
+        for _, size, dims in turns:
+            changes: Changes = {**first.changes, **dict.fromkeys(dims, Guess(size, _BY_TRIAL))}
+            changes, misfit = self._repairer.repair(
+                changes, [d for d in self._free if d not in dims]
+            )
+            if not (misfit and trusts_walk) and sizes.shapes(changes) not in seen:
+                seen.append(sizes.shapes(changes))
+                yield self._with_values(changes)
+
+    def _trial_fields(self, settled: Settled) -> dict[str, Field]:
+        # Two samples show what more would, in a fraction of the time and memory.
+        if self._batch and self._sizes.size(self._batch[0], settled.changes) > 2:
+            pair = {**settled.changes, **self._batch_of(2)}
+            tried = {
+                n: c.values
+                for n, c in settled.choices.items()
+                if c.reason == _BY_TRIAL and c.values
+            }
+            are_scalars = all(
+                np.size(value) == 1 for value in _constants(self._request.values).values()
+            )
+            if are_scalars and not self._repairer.walk(pair).misfits:
+                settled = self._with_values(pair, tried)
+        shapes = self._sizes.shapes(settled.changes)
+        return {
+            source.name: make_field(
+                source, shapes[source.name], settled.choices[source.name], False
+            )
+            for source in self._inputs
+        }
+
+    def _with_values(self, changes: Changes, tried: Mapping[str, Values] | None = None) -> Settled:
+        given = {**self._request.values, **(tried or {})}
+        shapes = self._sizes.shapes(changes)
+        return Settled(changes, choose_values(self._graph, self._inputs, shapes, given))
+
+    def _all_known(self, settled: Settled) -> dict[str, Any]:
+        chosen = {name: choice.values for name, choice in settled.choices.items()}
+        return _constants(chosen) | self._known(settled.changes)
+
+    def _known(self, changes: Changes) -> dict[str, Any]:
+        """Return the values that hold for any sizes, and the last position that these reach."""
+        pasts = self._sizes.survey.with_role(Role.PAST)
+        past = self._sizes.size(pasts[0], changes) if pasts else 0
+        positions = {
+            source.name: past + self._sizes.size(source.dims[-1], changes) - 1
+            for source in self._positions
+            if source.dims
+        }
+        return positions | self._steady
+
+    @cached_property
+    def _positions(self) -> list[Input]:
+        return [
+            source
+            for source in self._inputs
+            if source.name not in self._request.values
+            and source.dtype.kind in "iu"
+            and is_called(source, r"\b(position|pos) ids$|\bcache position$")
+        ]
+
+    @cached_property
+    def _steady(self) -> dict[str, Any]:
+        """The caller's constants, masks and switches. Other constants were solved from sizes."""
+        constants = _constants({name: each.values for name, each in self._first.choices.items()})
+
+        def is_steady(source: Input) -> bool:
+            users = {use.node.op_type for use in self._graph.uses(source.name)}
+            is_switch = source.dtype.kind == "b" or bool(users - {"Cast"} and users <= _STEERING)
+            is_uniform = np.size(constants[source.name]) == 1 and source not in self._positions
+            return source.name in self._request.values or (
+                is_uniform and (is_switch or len(source.dims or ()) > 1)
+            )
+
+        return {
+            s.name: constants[s.name] for s in self._inputs if s.name in constants and is_steady(s)
+        }
+
+
+def _constants(chosen: Mapping[str, Values | None]) -> dict[str, Any]:
+    return {name: each.value for name, each in chosen.items() if isinstance(each, Constant)}
