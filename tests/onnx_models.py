@@ -6,6 +6,9 @@ import onnx.parser
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
+import samefeed as sf
+from samefeed._models import describe
+
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "local" : 1]>'
 
 
@@ -49,6 +52,15 @@ def lookup(rows=1000, name="ids"):
 def session(model, options=None):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def run_unaided(model, batch_size=1, **options):
+    """Run a model on what the rules alone give it. Return the shapes of its inputs."""
+    found = describe(model, batch_size, **options)
+    assert found.notes == []
+    batch = sf.Feed(sf.Random(found.fields), found.batch_size)[0]
+    assert all(np.isfinite(output).all() for output in session(model).run(None, batch))
+    return [tensor.shape for tensor in batch.values()]
 
 
 def save(model, folder, name="model.onnx"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import samefeed as sf
-from onnx_models import build, session
+from onnx_models import build, run_unaided
 from samefeed._models import describe
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -22,15 +22,6 @@ DOWN_UP = "a = MaxPool<kernel_shape = [{0}, {0}], strides = [{0}, {0}]>(x) b = R
 def model_of(inputs, body, **weights):
     used = {name: value for name, value in NUMBERS.items() if name in body}
     return build(inputs, body, "float[] y", **used, **weights)
-
-
-def solved(model, batch_size=1, **options):
-    """Return the shapes that the model ran with, which no trial may have found."""
-    found = describe(model, batch_size, **options)
-    assert found.notes == []
-    batch = sf.Feed(sf.Random(found.fields), found.batch_size)[0]
-    session(model).run(None, batch)
-    return [tensor.shape for tensor in batch.values()]
 
 
 def scales(factor):
@@ -199,8 +190,8 @@ CASES = {
 def test_the_graph_settles(case):
     inputs, body, weights, expected = CASES[case]
     model = model_of(inputs, body, **weights)
-    assert solved(model, 4) == expected
-    assert len(solved(model, 1)) == len(expected)
+    assert run_unaided(model, 4) == expected
+    assert len(run_unaided(model, 1)) == len(expected)
 
 
 @pytest.mark.parametrize(
@@ -264,13 +255,13 @@ def decoder(positions, total="total"):
     ids=str,
 )
 def test_a_mask_covers_past_and_present_within_the_positions(positions, total, dims, new, old):
-    shapes = solved(decoder(positions, total), 4, dims=dims)
+    shapes = run_unaided(decoder(positions, total), 4, dims=dims)
     assert shapes == [(4, new), (4, new + old), (4, 1, old, 2)]
 
 
 def test_a_given_size_reaches_the_dimensions_tied_to_it():
     model = model_of("float[N, a, 2] x, float[M, b] z", "u = Unsqueeze(z, two) y = Add(x, u)")
-    assert solved(model, dims={"b": 9, "N": 3}) == [(3, 9, 2), (3, 9)]
+    assert run_unaided(model, dims={"b": 9, "N": 3}) == [(3, 9, 2), (3, 9)]
 
 
 @pytest.mark.parametrize(
@@ -286,9 +277,9 @@ def test_a_batch_size_baked_into_a_reshape_is_kept(declared, target, shape):
     body = "a = Reshape(x, target) b = Flatten(a) y = Gemm(b, w)"
     features = 6 if shape else 64 * 64
     model = model_of(f"float[{declared}] x", body, target=ints(*target), w=(features, 2))
-    assert solved(model) == [shape or (1, 64, 64)]
+    assert run_unaided(model) == [shape or (1, 64, 64)]
     with pytest.warns(UserWarning, match=f"fixed by .* node.*batch size is {target[0]}, not 4"):
-        assert solved(model, 4) == [shape or (1, 64, 64)]
+        assert run_unaided(model, 4) == [shape or (1, 64, 64)]
 
 
 def counted(positions):
@@ -302,7 +293,7 @@ def counted(positions):
 
 @pytest.mark.parametrize("options", [{"batch_size": 1000}, {"dims": {"batch": 1000}}], ids=str)
 def test_a_large_batch_hides_no_position_table(options):
-    assert solved(counted(77), **options) == [(1000, 77)]
+    assert run_unaided(counted(77), **options) == [(1000, 77)]
 
 
 @pytest.mark.parametrize(
@@ -320,7 +311,7 @@ def test_a_size_out_of_range_wins_with_a_warning(options, shape):
     with pytest.warns(UserWarning, match=said) as caught:
         assert describe(counted(512), **options).shape("ids") == shape
     assert len(caught) == 1
-    assert solved(counted(512), dims={"sequence": 512}) == [(1, 512)]
+    assert run_unaided(counted(512), dims={"sequence": 512}) == [(1, 512)]
 
 
 def test_each_shape_has_its_reason():
