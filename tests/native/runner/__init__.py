@@ -1,0 +1,1 @@
+"""The core as programs without Python, for aarch64 and for the sanitizers."""

@@ -1,0 +1,216 @@
+"""Each check compares a `Runner` with the reference, on every instruction set that it has."""
+
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from native.runner.client import STREAM, Order
+from reference import dtypes, orders
+from reference.conversions import convert
+from reference.distributions import Integers, Normal, Prefix, Uniform
+from reference.philox import Stream
+from samefeed._sources.subset import Subset
+from stream_cases import (
+    EDGES,
+    RANDOM123,
+    SEED,
+    TYPICAL,
+    WIDTHS,
+    Case,
+    assert_same_bytes,
+    stream_with,
+)
+from test_stream_bytes import WORDS, joined
+from test_stream_conversions import hard_values
+
+TILE_BLOCKS = 192
+
+
+def _check_fill(runner, case, first, expected, **options):
+    for isa in runner.each_isa():
+        got = runner.fill(case, first, expected.size, **options)
+        assert_same_bytes(got, expected, f"{case} from {first} with {options} on {isa}")
+
+
+def _check_gather(runner, columns, order, slot, rows, lead=0):
+    native = [view[rows].astype(view.dtype.newbyteorder("=")) for view, _ in columns]
+    expected = [convert(taken.ravel(), to) for taken, (_, to) in zip(native, columns, strict=True)]
+    for isa in runner.each_isa():
+        outputs = runner.gather(columns, order, slot, lead)
+        for got, wanted, (view, to) in zip(outputs, expected, columns, strict=True):
+            assert_same_bytes(got, wanted, f"{view.dtype}{view.shape} to {to} on {isa}")
+
+
+def published_answers(runner):
+    wide = Case(Integers(0, 2**64 - 2), "uint64")  # only its draws reach blocks from 2^63 up
+    for isa in runner.each_isa():
+        assert tuple(runner.fill(WORDS, 0, 256, stream=Stream(0, 0))[:4]) == RANDOM123[0][2], isa
+        for counter, key, words in RANDOM123:
+            stream = Stream(joined(key), joined(counter[2:]))
+            (element,) = runner.fill(wide, joined(counter[:2]), 1, stream=stream).tolist()
+            assert element == joined(words) * (2**64 - 1) >> 128, isa
+
+
+def every_distribution(runner):
+    for case in TYPICAL + EDGES:
+        _check_fill(runner, case, 0, case.expected(0, 700))
+
+
+def unfused_arithmetic(runner):
+    """On Arm, compilers fuse by default. Only the halving of subnormal bounds would show it."""
+    for low, high in ((-2, 5), (-5, 2)):
+        case = Case(Uniform(low * 5e-324, high * 5e-324), "float64")
+        _check_fill(runner, case, 0, case.expected(0, 700))
+
+
+def every_16_bit_draw(runner):
+    assert np.unique(STREAM.draws(16, 0, 2**20)).size == 2**16
+    for dtype in dtypes.NARROW_FLOATS:
+        for case in (Case(Uniform(-0.3, 2.7), dtype), Case(Uniform(0, 1), dtype)):
+            _check_fill(runner, case, 0, case.expected(0, 2**20))
+
+
+def extreme_draws(runner):
+    """Philox is run backwards, to put each block in the middle of a vector loop."""
+    for halves in product((0, 1, 2**31 - 1, 2**31, 0xB504F300, 2**32 - 1), repeat=2):
+        stream, block = stream_with([*halves, *reversed(halves)])
+        for dtype, kind in product(dtypes.FLOATS, (Uniform, Normal)):
+            width = 64 if dtype == "float64" else 32 if dtype == "float32" or kind is Normal else 16
+            case, first = Case(kind(-1, 2), dtype), block * 128 // width - 128
+            expected = case.reference.elements(stream, dtype, first, 256)
+            _check_fill(runner, case, first, expected, stream=stream)
+
+
+def starts_lengths_and_alignments(runner):
+    random = np.random.default_rng(0)
+    for case in WIDTHS:
+        expected = case.expected(0, 3 * 16 * TILE_BLOCKS + 200)  # over three tiles, at any width
+        for count in (*range(36), 63, 64, 65, 255, 257, *[expected.size - 40] * 3):
+            first, lead = random.integers(40).item(), random.integers(64).item()
+            for aligned in {lead, lead - lead % expected.itemsize}:
+                _check_fill(runner, case, first, expected[first : first + count], lead=aligned)
+
+
+def counter_carries(runner):
+    for case in WIDTHS:
+        line = case.reference.last_axis if isinstance(case.reference, Prefix) else 1
+        for per_block in (1, 2, 4, 8, 16):
+            carry = 2**32 * per_block * line
+            expected = case.expected(carry - 700, 1400)
+            for before in (700, 333, 17, 1, 0):
+                _check_fill(runner, case, carry - before, expected[700 - before :])
+        _check_fill(runner, case, 2**64 - 1001, case.expected(2**64 - 1001, 1001))
+
+
+def converted_fills(runner):
+    for case in WIDTHS:
+        own = case.expected(7, 3333)
+        for to in dtypes.ALL:
+            _check_fill(runner, case, 7, convert(own, to), to=to)
+
+
+def conversions(runner, sources=dtypes.ALL):
+    for dtype in sources:
+        values = hard_values(dtype)
+        columns, slot = [(values, to) for to in dtypes.ALL], (0, values.size, 0, 0)
+        _check_gather(runner, columns, Order(rows=values.size), slot, np.s_[:])
+
+
+def a_callers_float_mode(runner):
+    runner.send("spoil_float_mode")
+    for case in TYPICAL + EDGES:
+        if case.dtype in dtypes.FLOATS:
+            _check_fill(runner, case, 0, case.expected(0, 300))
+    conversions(runner, ("int64", "float32", "float64"))
+    thread_counts(runner)  # new threads inherit the mode
+    assert runner.ask("flushes_to_zero"), "the caller's mode was not restored"
+
+
+def thread_counts(runner):
+    tiny = Case(Normal(0, 1e-39), "float32")
+    for case in (tiny, Case(Uniform(-1, 2), "bfloat16"), Case(Integers(0, 30521), "int64")):
+        expected = case.expected(12_345, 2**20 // np.dtype(case.dtype).itemsize + 77)
+        for threads in (2, 7):
+            runner.send("threads", threads)
+            _check_fill(runner, case, 12_345, expected)
+
+
+def row_orders(runner):
+    def check(order, slot, expected):
+        for isa in runner.each_isa():
+            assert_same_bytes(runner.rows(order, slot), expected, f"{order} on {isa}")
+
+    for n, kind in product((1, 2, 257, 1000, 2**32 + 5, 2**62), ("shuffle", "windows")):
+        size = min(n, 601)
+        step = orders.steps(n, size) - 1
+        expected = orders.rows(n, size, step, order=kind, last="wrap", seed=SEED, epoch=3)
+        first = 0 if kind == "windows" else step * size
+        check(Order(SEED, n, size, kind=kind), (first, size, step, 3), expected)
+    for n, blocks in ((5, (8, 1)), (1000, (7, 5)), (4099, (300, 3))):
+        order = Order(SEED, n, 0, blocks, "blocks")
+        check(order, (0, n, 0, 2), orders.blocks_epoch(n, *blocks, SEED, 2))
+    part = Subset(5000).shuffled(9).sliced(np.s_[:4000]).sliced(np.s_[::-3])
+    twin = orders.Subset(5000).split(0.8, 9)[0][::-3]
+    shuffle = orders.rows(twin.size, twin.size, 0, order="shuffle", seed=SEED)
+    order = Order(SEED, part.rows, kind="shuffle", stages=part.stages)
+    check(order, (0, part.rows, 0, 0), twin.to_source(shuffle))
+
+
+def shuffled_fills(runner):
+    rows = orders.rows(1000, 300, 1, order="shuffle", seed=SEED)
+    for case in WIDTHS:
+        size = 3 * prod(case.row_shape)
+        expected = case.expected(0, 1000 * size).reshape(1000, size)[rows].ravel()
+        for isa in runner.each_isa():
+            got = runner.fill_rows(case, size, Order(SEED, 1000, kind="shuffle"), (300, 300, 1, 0))
+            assert_same_bytes(got, expected, f"{case} on {isa}")
+
+
+def _layouts(random):
+    """Groups of arrays of one length, each with the dtype that it leaves in."""
+
+    def noise(dtype, *shape):
+        data = random.bytes(prod(shape) * np.dtype(dtype).itemsize)
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    for width in (*range(1, 70), 127, 128, 129, 255, 256, 257, 513, 1025):
+        yield [(noise("uint8", 301, width), "uint8")]
+    for dtype in ("int8", "float16", "int32", "float64"):
+        cube = noise(dtype, 301, 5, 7)
+        views = [cube, cube[::-1], cube[:, 1], cube[:, ::-2, 1:], cube[:, 2, 3]]
+        views += [np.asfortranarray(cube), np.broadcast_to(cube[:1, :1], cube.shape)]
+        views += [view.view(view.dtype.newbyteorder()) for view in views[:4]]
+        yield [(view, to) for view in views for to in (dtype, "float32")]
+    long = noise("int16", 9, 70_001)  # rows longer than a task
+    yield [(long, "int16"), (long, "float32"), (long[:, ::-1], "int16"), (long[:, 5], "int64")]
+    yield [(noise("int32", 3001, 67), "int32"), (noise("int8", 3001), "int64")]
+
+
+def gathers(runner):
+    random = np.random.default_rng(0)
+    runner.send("threads", 3)
+    for columns, kind in product(_layouts(random), ("sequential", "shuffle")):
+        n = len(columns[0][0])
+        for size, step in ((n, 0), (n - 2, 1)):  # every row; then a batch that wraps
+            rows = orders.rows(n, size, step, order=kind, last="wrap", seed=SEED)
+            order, slot = Order(SEED, n, kind=kind), (step * size, size, step, 0)
+            _check_gather(runner, columns, order, slot, rows, random.integers(64).item())
+
+
+CHECKS = [
+    published_answers,
+    every_distribution,
+    unfused_arithmetic,
+    every_16_bit_draw,
+    extreme_draws,
+    starts_lengths_and_alignments,
+    counter_carries,
+    converted_fills,
+    conversions,
+    a_callers_float_mode,
+    thread_counts,
+    row_orders,
+    shuffled_fills,
+    gathers,
+]

@@ -1,0 +1,145 @@
+"""Talks to jobs.cpp."""
+
+import ctypes
+import struct
+import subprocess
+import tempfile
+from contextlib import contextmanager, suppress
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from reference.distributions import Constant, Integers, Prefix
+from reference.philox import Stream, field_id
+from samefeed._dtypes import DTYPES
+from samefeed._schedule import ORDERS
+from samefeed._sources.subset import Stage
+from stream_cases import NAME, SEED
+
+STREAM = Stream(SEED, field_id(NAME))
+
+
+class Stopped(Exception):
+    """The program failed, or a sanitizer reported something. The text is its standard error."""
+
+
+class Order(NamedTuple):
+    seed: int = 0
+    rows: int = 0
+    window: int = 0
+    blocks: tuple = (0, 0)
+    kind: str = "sequential"
+    stages: tuple = (Stage(),)
+
+    def arguments(self):
+        kind, stages = ORDERS.index(self.kind), [n for stage in self.stages for n in stage]
+        return (self.seed, self.rows, self.window, *self.blocks, kind, len(self.stages), *stages)
+
+
+def _encoded(argument):
+    if isinstance(argument, float):
+        return struct.pack("<d", argument)
+    if isinstance(argument, int):
+        return struct.pack("<Q", argument % 2**64)
+    data = argument.encode() if isinstance(argument, str) else argument
+    return _encoded(len(data)) + data
+
+
+def _recipe(case):
+    values = case.reference
+    if isinstance(values, Constant):
+        arguments = [case.expected(0, prod(case.row_shape)).tobytes()]
+    else:
+        whole = isinstance(values, Integers | Prefix)
+        arguments = map(int if whole else float, vars(values).values())
+    return (type(values).__name__, DTYPES[case.dtype].number, *arguments)
+
+
+def _column(view, to, lead):
+    """Only the bytes from the view's first to its last are sent."""
+    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    before, size = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + view.itemsize
+    memory = ctypes.string_at(view.ctypes.data - before, size)
+    axes = list(zip(view.shape[:0:-1], view.strides[:0:-1], strict=True))
+    axes = [] if view[:1].flags.c_contiguous else axes
+    return (
+        *(lead, memory, before, view.strides[0], prod(view.shape[1:]), view.itemsize),
+        0 if view.dtype.isnative else view.itemsize,
+        *(DTYPES[view.dtype.name].number, DTYPES[to].number),
+        *(len(axes), *(n for axis in axes for n in axis)),
+    )
+
+
+class Runner:
+    def __init__(self, process):
+        self._process = process
+
+    def send(self, *job):
+        self._process.stdin.write(b"".join(map(_encoded, job)))
+
+    def ask(self, *job):
+        self.send(*job)
+        self._process.stdin.flush()
+        return self._answer()
+
+    def _answer(self):
+        def read(size):
+            if len(data := self._process.stdout.read(size)) < size:
+                raise BrokenPipeError
+            return data
+
+        return read(int.from_bytes(read(8), "little"))
+
+    def _run(self, slot, lead, dtypes):
+        outputs = [self.ask("run", *slot, lead), *(self._answer() for _ in dtypes[1:])]
+        return [np.frombuffer(*pair) for pair in zip(outputs, dtypes, strict=True)]
+
+    def each_isa(self):
+        for isa in self.ask("isas").decode().split():
+            self.send("isa", isa)
+            yield isa
+
+    def fill(self, case, first, count, *, stream=STREAM, lead=0, to=None):
+        """Elements of a stream, written `lead` bytes into a cache line."""
+        return self.fill_rows(case, 1, Order(stream.seed), (first, count, 0, 0), stream, lead, to)
+
+    def fill_rows(self, case, row_elements, order, slot, stream=STREAM, lead=0, to=None):
+        to = to or case.dtype
+        self.send("plan", *order.arguments())
+        self.send("fill", *_recipe(case), row_elements, 1, stream.id, DTYPES[to].number)
+        return self._run(slot, lead, [to])[0]
+
+    def gather(self, columns, order, slot, lead=0):
+        """Flat rows of each (array, dtype). The arrays begin `lead` bytes into a line too."""
+        self.send("plan", *order.arguments())
+        for view, to in columns:
+            self.send("column", *_column(view, to, lead))
+        return self._run(slot, lead, [to for _, to in columns])
+
+    def rows(self, order, slot):
+        self.send("plan", *order.arguments())
+        return np.frombuffer(self.ask("rows", *slot), np.int64)
+
+
+@contextmanager
+def started(command):
+    """A `Runner`. Raises `Stopped` unless the program ends well and in silence."""
+    pipe, broken = subprocess.PIPE, False
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
+        try:
+            yield Runner(process)
+        except BrokenPipeError:
+            broken = True
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            with suppress(BrokenPipeError):
+                process.stdin.close()
+            process.stdout.close()
+            process.wait()
+        errors.seek(0)
+        if (report := errors.read()) or process.returncode or broken:
+            raise Stopped(f"exit status {process.returncode}\n{report}")

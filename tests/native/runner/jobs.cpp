@@ -1,0 +1,183 @@
+// Runs the jobs on standard input, which client.py writes. A job is a name and its arguments.
+// Every number is 8 bytes, and a string or an answer is a length and that many bytes.
+#include <cfenv>
+#include <cstdio>
+#include <optional>
+#include <string>
+
+#include "buffer.h"
+#include "cpu/float_mode.h"
+#include "cpu/isa.h"
+#include "cpu/rows.h"
+#include "cpu/thread_pool.h"
+#include "plan/plan.h"
+#include "plan/recipes.h"
+
+using namespace samefeed;
+
+namespace {
+
+void read_into(void* to, size_t bytes) {
+  if (fread(to, 1, bytes, stdin) != bytes) throw std::runtime_error("a job ends too early");
+}
+
+uint64_t number() {
+  uint64_t value;
+  read_into(&value, sizeof value);
+  return value;
+}
+
+double real() { return bit_cast<double>(number()); }
+
+Buffer bytes(size_t lead = 0) {
+  Buffer buffer(number(), lead);
+  read_into(buffer.data(), buffer.size());
+  return buffer;
+}
+
+std::string text() {
+  const Buffer buffer = bytes();
+  return {buffer.data(), buffer.size()};
+}
+
+void answer(const void* data, uint64_t bytes) {
+  fwrite(&bytes, sizeof bytes, 1, stdout);
+  fwrite(data, 1, bytes, stdout);
+  fflush(stdout);
+}
+
+// Flush-to-zero and rounding upward; on Arm, also default NaNs and the other half precision.
+void spoil_float_mode() {
+  fesetround(FE_UPWARD);
+#ifdef __aarch64__
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  asm volatile("msr fpcr, %0" : : "r"(mode | 7u << 24));
+#else
+  _mm_setcsr(_mm_getcsr() | 0x8040);
+#endif
+}
+
+bool flushes_to_zero() {
+  volatile float least_normal = 0x1p-126f;
+  return bit_cast<uint32_t>(least_normal / 2) == 0;
+}
+
+// The elements of a braced list are read in order, unlike a call's arguments.
+Order read_order() {
+  Order order{expand_seed(number()), number(),           number(), {number(), number()},
+              OrderKind(number()),   uint32_t(number()), {}};
+  for (uint32_t s = 0; s < order.stages; ++s) {
+    const uint64_t size = number(), seed = number();
+    order.stage[s] = {make_permutation(size, expand_seed(seed), kSplitId, 0), number(), number()};
+  }
+  return order;
+}
+
+Slot read_slot() { return {number(), number(), number(), number()}; }
+
+class Session {
+ public:
+  void perform(const std::string& job) {
+    if (job == "isa") return cpu::use_isa(text());
+    if (job == "isas") return list_isas();
+    if (job == "threads") return cpu::set_num_threads(unsigned(number()));
+    if (job == "spoil_float_mode") return spoil_float_mode();
+    if (job == "restore_float_mode") return void(fesetenv(FE_DFL_ENV));
+    if (job == "flushes_to_zero") return answer("y", flushes_to_zero());
+    if (job == "plan") return start_plan();
+    if (job == "fill") return add_fill();
+    if (job == "column") return add_column();
+    if (job == "run") return run();
+    if (job == "rows") return list_rows();
+    throw std::runtime_error("there is no job " + job);
+  }
+
+ private:
+  static void list_isas() {
+    std::string names;
+    for (const std::string& name : cpu::supported_isas()) names += name + " ";
+    answer(names.data(), names.size());
+  }
+
+  void start_plan() {
+    plan_.emplace(read_order(), nullptr);
+    inputs_.clear();
+  }
+
+  Recipe read_recipe() {
+    const cpu::DefaultFloatMode mode;
+    const std::string kind = text();
+    const DType dtype = DType(number());
+    if (kind == "Bernoulli") return recipes::bernoulli(dtype, real());
+    if (kind == "Constant") {
+      const Buffer& row = inputs_.emplace_back(bytes());
+      return recipes::constant(dtype, row.data(), row.size() / item_size(dtype));
+    }
+    if (kind == "Uniform" || kind == "Normal") {
+      const double first = real(), second = real();
+      if (kind == "Normal") return recipes::normal(dtype, first, second);
+      return recipes::uniform(dtype, first, second).value();
+    }
+    const uint64_t low = number(), high = number();
+    if (kind == "Integers") return recipes::integers(dtype, low, high - low);
+    return recipes::prefix(dtype, low, high, number());
+  }
+
+  void add_fill() {
+    FillField field{read_recipe(), number(), number() != 0};
+    field.recipe.id = number();
+    plan_->add(field, DType(number()));
+  }
+
+  void add_column() {
+    const char* const memory = inputs_.emplace_back(bytes(number())).data();
+    Column column{};
+    column.data = memory + number();
+    column.row_stride = int64_t(number());
+    column.row_elements = number();
+    column.item_bytes = uint32_t(number());
+    column.swap_bytes = uint8_t(number());
+    column.from = DType(number());
+    column.to = DType(number());
+    std::vector<Axis> axes(number());
+    for (Axis& axis : axes) axis = {number(), int64_t(number())};
+    plan_->add(column, axes);
+  }
+
+  void run() const {
+    const Slot slot = read_slot();
+    const size_t lead = number();
+    std::vector<Buffer> outputs;
+    std::vector<void*> pointers;
+    for (size_t f = 0; f < plan_->size(); ++f) {
+      pointers.push_back(outputs.emplace_back(plan_->output_bytes(f, slot.count), lead).data());
+    }
+    plan_->run(slot, pointers.data(), 0);
+    for (const Buffer& output : outputs) {
+      output.check_lead();
+      answer(output.data(), output.size());
+    }
+  }
+
+  void list_rows() const {
+    Selection selection;
+    plan_->order().select(read_slot(), selection);
+    const Buffer listed(selection.count * sizeof(uint64_t));
+    cpu::for_row_chunks(selection, 0, selection.count,
+                        [&](uint64_t i, const uint64_t* rows, size_t count) {
+                          memcpy(listed.data() + i * sizeof *rows, rows, count * sizeof *rows);
+                        });
+    answer(listed.data(), listed.size());
+  }
+
+  std::optional<Plan> plan_;
+  std::vector<Buffer> inputs_;
+};
+
+}  // namespace
+
+int main() {
+  Session session;
+  while (ungetc(getchar(), stdin) != EOF) session.perform(text());
+}
