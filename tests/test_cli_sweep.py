@@ -5,6 +5,7 @@ import re
 import resource
 import shlex
 import sys
+from itertools import count
 from xml.etree import ElementTree
 
 import matplotlib.image
@@ -19,8 +20,9 @@ from samefeed._cli import main
 from samefeed._cli.providers import abridged
 
 ECHO = build("float[batch, width] x", "y = Identity(x)", "float[batch, width] y")
-# It refuses an odd number of elements.
-PAIRS = build("float[batch, width] x", "y = Reshape(x, to)", "float[n, 2] y", to=np.array([-1, 2]))
+LOOKUP = build(
+    "int64[batch, width] x", "y = Gather(table, x)", "float[batch, width] y", table=(40,)
+)
 GRID = ["--batch-size=1,2,4", "--dim=width=3,6"]
 
 
@@ -61,6 +63,14 @@ def figures(monkeypatch):
     return drawn
 
 
+def failing_last():
+    """Flags that put a bad index in elements 24 to 47 alone, which only GRID's last point uses."""
+    for seed in count():
+        bad = sf.fill(np.empty(48, "int64"), sf.Integers(0, 40), seed=seed, name="x") == 40
+        if bad.argmax() >= 24:
+            return [*GRID, "--values=x=integers:0,40", f"--seed={seed}"]
+
+
 def sizes(points):
     return [(point["batch_size"], point["dims"]["width"]) for point in points]
 
@@ -98,12 +108,12 @@ def test_sweeping_the_batch_dimension_sweeps_the_batch_size(bench):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_failed_point_keeps_its_row_and_replays(bench, capfd):
-    status, out, err = bench(PAIRS, *GRID)
+    status, out, err = bench(LOOKUP, *failing_last())
     assert status == 1
-    assert re.search(r"^ +1 +3 +\S.*Reshape", out, re.M)
+    assert re.search(r"^ +4 +6 +step 1 failed: Gather", out, re.M)
     assert len(re.findall(r"^ +\d +\d( +[\d.,]+){5}%$", out, re.M)) == 5
     assert max(map(len, out[out.index("Batch ") :].splitlines())) <= 80
-    assert "1 of 6 points failed, first batch size 1, width=3: " in err
+    assert "1 of 6 points failed, first batch size 4, width=6: " in err
     replay = err.splitlines()[-1].removeprefix("Replay it with: ")
     assert main(shlex.split(replay)[1:]) == 1
     assert capfd.readouterr().err.endswith(replay + "\n")
@@ -138,7 +148,7 @@ def test_a_model_that_outgrows_free_memory_fails_only_its_point(bench, runs, mon
 def test_a_fixed_batch_size_is_not_timed_under_another_number(bench):
     status, out, _ = bench(relu(shape="8, 4"), "--batch-size=1,8", "--json")
     errors = [point["error"] for point in json.loads(out)["points"]]
-    assert (status, errors) == (1, ["the model's batch size is fixed at 8", None])
+    assert (status, errors) == (1, ["the model takes a batch size of 8 here, not 1", None])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -176,8 +186,8 @@ def test_real_data_is_cut_to_each_batch_size(bench, runs):
     assert [output.tolist() for _, output in runs] == [rows.tolist() for rows in expected]
 
 
-def listed(count):
-    return ",".join(map(str, range(1, count + 1)))
+def listed(last):
+    return ",".join(map(str, range(1, last + 1)))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +223,7 @@ def test_a_chart_without_matplotlib_names_the_extra(bench, runs, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*:UserWarning:samefeed")
 def test_the_chart_draws_the_reports_figures(bench, figures, tmp_path):
-    points = json.loads(bench(PAIRS, *GRID, "--json", "--plot=a.PNG")[1])["points"]
+    points = json.loads(bench(LOOKUP, *failing_last(), "--json", "--plot=a.PNG")[1])["points"]
     assert matplotlib.image.imread(tmp_path / "a.PNG").shape[1] == 1600
     (figure,) = figures
     latency, throughput = figure.axes

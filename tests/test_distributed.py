@@ -138,6 +138,7 @@ def test_a_job_killed_on_two_ranks_ends_on_one_as_if_unbroken(tmp_path):
 # `samefeed bench` under torchrun
 
 
+@pytest.mark.filterwarnings("ignore:.*the model cannot take")
 def test_bench_reports_each_rank_the_total_and_a_replay(tmp_path, capsys):
     """Log(0) is not finite. With this seed, only rank 1 meets a zero, at step 2."""
     model = build("float[batch, 1] x", "y = Log(x)", "float[batch, 1] y")

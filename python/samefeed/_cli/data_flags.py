@@ -41,7 +41,8 @@ def fitted_data(
         return
     inputs = [source.name for source in load(model).inputs] if args.field else []
     fields = dict(_split(text, inputs) for text in args.field)
-    choices = input_choices(args) | {"streaming": streaming}
+    choices = input_choices(args)
+    choices["streaming"] = streaming
     with fit_file(model, args.data, fields, batch_size=args.batch_size, **choices) as fit:
         if fit.lacking:
             warnings.warn(

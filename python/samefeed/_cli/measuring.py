@@ -62,7 +62,7 @@ class Bench:
         description = describe_inputs(self._model, args) if fit is None else fit.description
         size = description.batch_size
         if self._sweep and args.batch_size not in (None, size):
-            raise ValueError(f"the model's batch size is fixed at {size}")
+            raise ValueError(f"the model takes a batch size of {size} here, not {args.batch_size}")
 
         def feed_on(where: Device) -> Feed:
             source = Random(description.fields) if fit is None else fit.source
