@@ -19,18 +19,33 @@ struct Permutation {
     return (product ^ product >> 15) * 0x85ebca6bu;
   }
 
-  // Permutes the whole rectangle. `tweak` is added to every key.
-  SF_INLINE uint64_t scramble(uint64_t index, uint32_t tweak) const {
-    const uint32_t low_mask = (1u << low_bits) - 1;
-    uint32_t low = uint32_t(index) & low_mask;
-    uint32_t high = uint32_t(index >> low_bits);
-    SF_UNROLL
-    for (int r = 0; r < kRounds; r += 2) {
-      low = (low + (hash(high, keys[r] + tweak) >> (32 - low_bits))) & low_mask;
-      high += mul_high(hash(low, keys[r + 1] + tweak), high_size);
-      high = smaller(high, high - high_size);  // modulo: the difference wraps if it is not due
-    }
+  SF_INLINE uint32_t low_of(uint64_t index) const {
+    return uint32_t(index) & ((1u << low_bits) - 1);
+  }
+  SF_INLINE uint32_t high_of(uint64_t index) const { return uint32_t(index >> low_bits); }
+  SF_INLINE uint64_t joined(uint32_t low, uint32_t high) const {
     return uint64_t(high) << low_bits | low;
+  }
+
+  // Rounds `r` and `r` + 1. `tweak` is added to every key, and `scale` is a `mul_high`.
+  template <class Scale>
+  SF_INLINE void two_rounds(uint32_t& low, uint32_t& high, int r, uint32_t tweak,
+                            Scale scale) const {
+    low = low_of(low + (hash(high, keys[r] + tweak) >> (32 - low_bits)));
+    high += scale(hash(low, keys[r + 1] + tweak), high_size);
+    high = smaller(high, high - high_size);  // modulo: the difference wraps if it is not due
+  }
+
+  struct MulHigh {
+    SF_INLINE uint32_t operator()(uint32_t a, uint32_t b) const { return mul_high(a, b); }
+  };
+
+  // Permutes the whole rectangle.
+  SF_INLINE uint64_t scramble(uint64_t index, uint32_t tweak) const {
+    uint32_t low = low_of(index), high = high_of(index);
+    SF_UNROLL
+    for (int r = 0; r < kRounds; r += 2) two_rounds(low, high, r, tweak, MulHigh{});
+    return joined(low, high);
   }
 
   SF_INLINE uint64_t operator()(uint64_t index, uint32_t tweak = 0) const {

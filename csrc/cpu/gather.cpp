@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kStagingBytes = 8 << 10;
 // Cache lines asked for ahead of use: about what a core can have in flight.
-constexpr size_t kLinesAhead = 32;
+constexpr size_t kLinesAhead = 48;
 // Past this many lines of a row, the hardware's prefetcher has caught on.
 constexpr size_t kLinesOfRow = 8;
 
@@ -45,10 +45,22 @@ void copy_short_rows(const Column& column, const uint64_t* rows, size_t count, s
   });
 }
 
+// One move a row, so the core's own look-ahead covers more rows than prefetching would.
+template <size_t kBytes>
+void copy_words(const Column& column, const uint64_t* rows, size_t count, size_t offset,
+                char* out) {
+  const char* const data = column.data + offset;
+  const int64_t stride = column.row_stride;
+  for (size_t i = 0; i < count; ++i)
+    memcpy(out + i * kBytes, data + int64_t(rows[i]) * stride, kBytes);
+}
+
 // Packs `bytes` from `offset` of each row.
 void copy_rows(const Column& column, const uint64_t* rows, size_t count, size_t offset,
                size_t bytes, char* out) {
-  if (bytes < 2) return copy_short_rows<1>(column, rows, count, offset, bytes, out);
+  if (bytes == 1) return copy_words<1>(column, rows, count, offset, out);
+  if (bytes == 4) return copy_words<4>(column, rows, count, offset, out);
+  if (bytes == 8) return copy_words<8>(column, rows, count, offset, out);
   if (bytes < 4) return copy_short_rows<2>(column, rows, count, offset, bytes, out);
   if (bytes < 8) return copy_short_rows<4>(column, rows, count, offset, bytes, out);
   if (bytes < 16) return copy_short_rows<8>(column, rows, count, offset, bytes, out);

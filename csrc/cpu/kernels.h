@@ -12,6 +12,7 @@ namespace samefeed::cpu {
 constexpr size_t kCacheLine = 64;
 constexpr size_t kTileBlocks = 192;  // a multiple of what any instruction set makes at a time
 constexpr size_t kMaxTileElements = kTileBlocks * kBlockBytes;
+constexpr size_t kRowChunk = 256;
 
 // Memory about to be written. Fetching it while Philox runs hides the wait for it.
 struct Upcoming {
@@ -26,7 +27,7 @@ struct Kernels {
   // Both pointers are aligned to their elements, and `count` is whole groups.
   void (*sample)(const Recipe&, const void* draws, size_t count, void* out);
   void (*convert)(DType from, DType to, const void* in, size_t count, void* out);
-  // Replaces each index by its image.
+  // Replaces each index by its image. There are at most `kRowChunk`.
   void (*permute)(const Permutation&, uint32_t tweak, uint64_t* indices, size_t count);
 };
 

@@ -66,11 +66,32 @@ void convert_loop(DType from, DType to, const void* in, size_t count, void* out)
   loop(static_cast<const char*>(in), count, static_cast<char*>(out));
 }
 
+// Round by round over all indices: one index's rounds are a chain that would leave the core idle.
 void permute_loop(const Permutation& shared, uint32_t tweak, uint64_t* __restrict indices,
                   size_t count) {
   const Permutation permutation = shared;
-  for (size_t i = 0; i < count; ++i) indices[i] = permutation.scramble(indices[i], tweak);
+  alignas(kCacheLine) uint32_t low[kRowChunk], high[kRowChunk];
   for (size_t i = 0; i < count; ++i) {
+    low[i] = permutation.low_of(indices[i]);
+    high[i] = permutation.high_of(indices[i]);
+  }
+  const auto scramble = [&](auto scale) SF_LAMBDA {
+    SF_KEEP_LOOP
+    for (int r = 0; r < Permutation::kRounds; r += 2) {
+      for (size_t i = 0; i < count; ++i) permutation.two_rounds(low[i], high[i], r, tweak, scale);
+    }
+  };
+  if (permutation.high_size <= ShortMulHigh::kMostFactor) {
+    scramble(ShortMulHigh{});
+  } else {
+    scramble(Permutation::MulHigh{});
+  }
+  uint64_t room = 0;  // sizes are below 2^63, so the top bit says whether any index is too large
+  for (size_t i = 0; i < count; ++i) {
+    indices[i] = permutation.joined(low[i], high[i]);
+    room |= permutation.size - 1 - indices[i];
+  }
+  for (size_t i = 0; room >> 63 && i < count; ++i) {
     if (indices[i] >= permutation.size) indices[i] = permutation(indices[i], tweak);
   }
 }

@@ -5,8 +5,6 @@
 
 namespace samefeed::cpu {
 
-constexpr size_t kRowChunk = 256;
-
 // Replaces each position by `order(position)`, a group's run at a time.
 inline void apply_blocks(const BlockOrder& order, uint64_t* positions, size_t count) {
   uint64_t blocks[kRowChunk];

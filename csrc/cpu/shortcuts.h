@@ -9,6 +9,15 @@
 namespace samefeed::cpu {
 namespace {  // every instruction set keeps its own copy
 
+// `mul_high` for a factor of at most 2^16, whose products need no more than 32-bit lanes.
+struct ShortMulHigh {
+  static constexpr uint32_t kMostFactor = 1 << 16;
+
+  SF_INLINE uint32_t operator()(uint32_t a, uint32_t factor) const {
+    return ((a >> 16) * factor + ((a & 0xffffu) * factor >> 16)) >> 16;
+  }
+};
+
 // `Uniform` with `below_two` folded into the scaling, and no clamp from below.
 template <class DrawType>
 struct FoldedUniform {
@@ -40,7 +49,7 @@ struct BFloat16Pair {
   }
 };
 
-// `Integers` with a count below 2^16, whose products need no more than 32-bit lanes.
+// `Integers` from 32-bit draws, which have counts below 2^16.
 template <class Whole>
 struct FewIntegers {
   using Draw = uint32_t;
@@ -50,7 +59,7 @@ struct FewIntegers {
   uint32_t count;
 
   SF_INLINE void operator()(const Draw* draw, Value* value) const {
-    *value = Whole(low + (((*draw >> 16) * count + ((*draw & 0xffffu) * count >> 16)) >> 16));
+    *value = Whole(low + ShortMulHigh{}(*draw, count));
   }
 };
 

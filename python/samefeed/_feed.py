@@ -171,13 +171,11 @@ class Feed:
         start = self._progress.start if share is None else self._progress.begin_in_worker()
         left, note = self._schedule.steps_after(start), self._progress.note
 
-        def steps() -> Iterable[int]:
-            first = skipped + worker
-            return count(first, workers) if left is None else range(first, left, workers)
+        first = skipped + worker
 
         def batches() -> Iterator[Any]:
-            made = make_all(map(partial(self._schedule.slot, start), steps()))
-            for step in steps():
+            made = make_all(self._schedule.slots(start, first, workers))
+            for step in count(first, workers) if left is None else range(first, left, workers):
                 # Yielded straight from a list, so that no name here keeps it from the pool.
                 ready = [next(made)]
                 note(start, step + 1, left is not None and step + workers >= left)

@@ -1,6 +1,9 @@
 """Which positions each step of an epoch takes on this rank. The core turns them into rows."""
 
 import warnings
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, count, repeat
 from typing import NamedTuple
 
 from samefeed import _core
@@ -121,24 +124,38 @@ class Schedule:
         step += steps + first_step
         if self._windows:
             return self._offset, self.batch_size, step, epoch
-        first, count = first_row + row + self._offset, self.batch_size
+        first, rows = first_row + row + self._offset, self.batch_size
         if self.end is not None and self.end - row < self.stride and self.last == "short":
             rank, world = self.shard
             each, extra = divmod(self.end - row, world)
-            first, count = first_row + row + rank * each + min(rank, extra), each + (rank < extra)
+            first, rows = first_row + row + rank * each + min(rank, extra), each + (rank < extra)
         if self.rows is None:
             rows_in_stream, steps_in_stream = self._stream_ends
-            if first + count > rows_in_stream or step >= steps_in_stream:
+            if first + rows > rows_in_stream or step >= steps_in_stream:
                 raise IndexError(
                     f"step {step} is past the end of the stream, which has 2**64 elements a field"
                 )
-        return first, count, step, epoch
+        return first, rows, step, epoch
+
+    def slots(self, mark: Mark, first: int, every: int) -> Iterator[Slot]:
+        """The slots of every `every`-th step from `first` steps after `mark` to the epoch's end."""
+        left, slot = self.steps_after(mark), partial(self.slot, mark)
+        if left is None or self.rows is None:
+            return map(slot, count(first, every) if left is None else range(first, left, every))
+        steps = range(first, left, every)
+        if not steps:
+            return iter(())
+        # Only the last can be short. The others count up evenly, with no Python call each.
+        position, rows, step, epoch = slot(first)
+        positions = count(position, 0 if self._windows else every * self.stride)
+        numbers = range(step, step + steps[-1] - first, every)
+        return chain(zip(positions, repeat(rows), numbers, repeat(epoch)), map(slot, steps[-1:]))
 
     def pace(self, mark: Mark) -> tuple[int, int, int, int]:
         """For a cursor on the device: `Progress` of csrc/core/cursor.h, after its slot."""
         if self.rows is not None:
             stride = 0 if self._windows else self.stride
             return stride, self.steps_after(mark) or 0, self._offset, self.length or 0
-        first, count, step, _ = self.slot(mark, 0)
+        first, taken, step, _ = self.slot(mark, 0)
         rows, steps = self._stream_ends
-        return self.stride, min((rows - first - count) // self.stride + 1, steps - step), 0, 0
+        return self.stride, min((rows - first - taken) // self.stride + 1, steps - step), 0, 0
