@@ -5,6 +5,8 @@ BIN := $(CURDIR)/$(VENV)/bin
 PIP := "$(BIN)/python" -m pip --quiet
 PYTEST := "$(BIN)/python" -m pytest
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile --timeout 400
+BENCH := -q --benchmark-quiet --benchmark-max-time=0.2
+NEEDS_TENSORFLOW := bench/test_dummy_dataset.py
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt pyproject.toml
 CPP := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -37,8 +39,13 @@ lint: $(VENV)/.built $(VENV)/.dev
 	"$(BIN)/clang-format" --dry-run --Werror $(CPP)
 
 bench: $(VENV)/.built $(VENV)/.dev
+	$(PIP) install -r bench/requirements.txt
 	$(PIP) install --no-deps onnxcustom==0.4.293
-	$(PYTEST) -q bench --benchmark-json=build/bench.json
+	$(MAKE) test-integration ENVS=tensorflow
+	$(PYTEST) $(BENCH) bench --ignore=$(NEEDS_TENSORFLOW) --benchmark-json=build/bench.json
+	build/envs/tensorflow/bin/python -m pytest $(BENCH) $(NEEDS_TENSORFLOW) \
+		--benchmark-json=build/bench-tensorflow.json
+	"$(BIN)/python" bench/report.py build/bench.json build/bench-tensorflow.json
 
 gpu-check:
 	$(PYTHON) tools/gpu_check.py

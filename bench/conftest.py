@@ -1,84 +1,97 @@
 """`compare` times samefeed and its peers in turn, in one run, and reports the ratios."""
 
-import statistics
-import time
+import os
+from contextlib import suppress
+from dataclasses import asdict
 
 import pytest
 
-_ROUNDS = 15
-_ROUND_SECONDS = 0.02  # short calls are repeated to fill this
-_rows = []
+import samefeed
+from figures import Figure, median_seconds
+from samefeed import _core
 
-
-def _timer(function):
-    """Gives a function that returns the seconds of one call."""
-
-    def timed(calls):
-        started = time.perf_counter()
-        for _ in range(calls):
-            function()
-        return (time.perf_counter() - started) / calls
-
-    timed(2)  # warms caches and pools
-    calls = max(1, int(_ROUND_SECONDS / timed(1)))
-    return lambda: timed(calls)
+_figures = []
 
 
 @pytest.fixture
-def compare(benchmark):
-    def run(title, ours, peers, targets=None):
-        """`targets` maps a peer's name to the least ratio of its time to ours."""
-        timers = {name: _timer(call) for name, call in {"samefeed": ours, **peers}.items()}
-        # Taking turns spreads a noisy machine's slow spells over all of them alike.
-        rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
-        medians = {name: statistics.median(each[name] for each in rounds) for name in timers}
-        benchmark.group = title
-        benchmark(ours)
+def record(benchmark):
+    """Keeps a `Figure` for the summary and for the JSON file that report.py reads."""
 
-        results = benchmark.extra_info["peers"] = {}
-        benchmark.extra_info["seconds"] = medians["samefeed"]
-        for name in peers:
-            ratio, target = medians[name] / medians["samefeed"], (targets or {}).get(name)
-            results[name] = {"seconds": medians[name], "ratio": ratio, "target": target}
-            verdict = (
-                "" if target is None else f"{'met' if ratio >= target else 'MISSED'} {target}x"
-            )
-            _rows.append((title, medians["samefeed"], name, medians[name], ratio, verdict))
+    def keep(figure):
+        benchmark.group = benchmark.group or figure.title
+        benchmark.extra_info.setdefault("figures", []).append(asdict(figure))
+        benchmark.extra_info.setdefault("summary", []).append(figure.cells())
+        _figures.append(figure)
+
+    return keep
+
+
+@pytest.fixture
+def compare(benchmark, record):
+    def run(title, ours, peers, targets=None):
+        medians = median_seconds({"samefeed": ours, **peers})
+        record(Figure(title, medians.pop("samefeed"), medians, targets or {}))
+        benchmark(ours)
 
     return run
 
 
-def _shown(seconds):
-    return f"{seconds * 1e3:8.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:8.2f} us"
-
-
 def pytest_terminal_summary(terminalreporter):
-    if _rows:
+    if _figures:
         terminalreporter.section("samefeed beside its peers (medians)")
-    for title, ours, name, theirs, ratio, verdict in _rows:
-        terminalreporter.line(
-            f"{title:<48}{_shown(ours)}  {name:<24}{_shown(theirs)} {ratio:8.2f}x  {verdict}"
-        )
+    for figure in _figures:
+        title, ours, ratios, verdicts = figure.cells()
+        terminalreporter.line(f"{title}: {ours}\n    {ratios}" + f"  [{verdicts}]" * bool(verdicts))
 
 
 def pytest_collection_modifyitems(items):
-    from samefeed import _core
-
     needs_gpu = [item for item in items if item.get_closest_marker("real_gpu")]
     if needs_gpu and (problem := _core.survey().problem):
         for item in needs_gpu:
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {problem}"))
 
 
+@pytest.fixture(params=_core.supported_isas()[1:] or ["scalar"])
+def isa(request):
+    """Each vector instruction set of this CPU."""
+    before = _core.isa()
+    _core.use_isa(request.param)
+    yield request.param
+    _core.use_isa(before)
+
+
+@pytest.fixture
+def on_threads():
+    """Wraps a call so that samefeed makes it on that many threads."""
+
+    def wrap(threads, call):
+        def run():
+            _core.set_num_threads(threads)
+            call()
+
+        return run
+
+    before = _core.num_threads()
+    yield wrap
+    samefeed.set_num_threads(before)
+
+
+def _confine(cores):
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+
+
 @pytest.fixture
 def one_thread():
+    """JAX has no setting for it, so the whole process is also kept on one core."""
     import torch
 
-    import samefeed
-
-    before = samefeed.build_info()["threads"], torch.get_num_threads()
+    ours, torchs, cores = _core.num_threads(), torch.get_num_threads(), os.sched_getaffinity(0)
     samefeed.set_num_threads(1)
     torch.set_num_threads(1)
+    _confine({max(cores)})
     yield
-    samefeed.set_num_threads(before[0])
-    torch.set_num_threads(before[1])
+    _confine(cores)
+    samefeed.set_num_threads(ours)
+    torch.set_num_threads(torchs)

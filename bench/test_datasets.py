@@ -1,4 +1,4 @@
-"""Shuffled epochs over arrays in host memory."""
+"""Epochs over arrays in host memory, on one thread."""
 
 import itertools
 import subprocess
@@ -10,39 +10,65 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import samefeed as sf
-
-ROWS, WIDTH, BATCH = 200_000, 64, 256
-
-
-def table(rows):
-    generator = np.random.default_rng(0)
-    return generator.random((rows, WIDTH), np.float32), generator.integers(0, 10, rows)
+from workloads import BATCH, ROWS, drain, shuffled_epoch, table
 
 
-def drain(batches):
-    for _ in batches:
-        pass
-
-
-def take_epoch(x, y, generator):
+def take_epoch(x, y, generator, take):
     order = generator.permutation(len(x))
     for start in range(0, len(x), BATCH):
         rows = order[start : start + BATCH]
-        yield np.take(x, rows, axis=0), np.take(y, rows)
+        yield take(x, rows, axis=0), take(y, rows)
 
 
-def test_shuffled_epoch(compare, one_thread):
-    x, y = table(ROWS)
-    feed = sf.Feed(sf.Arrays((x, y)), BATCH, order="shuffle")
+def test_shuffled_epoch(compare, one_thread, isa):
+    x, y = table()
     generator = np.random.default_rng(0)
     dataset = TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
     loader = DataLoader(dataset, batch_size=BATCH, shuffle=True)
     peers = {
-        "torch DataLoader": lambda: drain(loader),
-        "np.take loop": lambda: drain(take_epoch(x, y, generator)),
+        "torch's DataLoader": lambda: drain(loader),
+        "np.take": lambda: drain(take_epoch(x, y, generator, np.take)),
+        "ndarray.take": lambda: drain(take_epoch(x, y, generator, np.ndarray.take)),
     }
-    targets = {"torch DataLoader": 70, "np.take loop": 1.2}
-    compare("shuffled epoch, 200,000 x 64 float32 and labels", lambda: drain(feed), peers, targets)
+    targets = {"torch's DataLoader": 90, "np.take": 1.5}
+    compare(
+        f"Shuffled epoch of 200,000 x 64 float32, {isa}", shuffled_epoch((x, y)), peers, targets
+    )
+
+
+def test_long_rows(compare, one_thread):
+    pixels, batch = np.ones((2048, 224, 224, 3), np.uint8), 32
+    out = np.empty_like(pixels[:batch])
+
+    def copy():
+        for start in range(0, len(pixels), batch):
+            np.copyto(out, pixels[start : start + batch])
+
+    ours = shuffled_epoch({"x": pixels}, batch)
+    compare("Shuffled epoch of 2,048 rows of 150 KB", ours, {"copy": copy}, {"copy": 0.85})
+
+
+def narrow_fields(kind, rows, widths):
+    """64 fields, which start at odd offsets unless their rows are whole vectors."""
+    if kind == "Random":
+        fields = {f"x{i}": sf.Field((width,), "float32") for i, width in enumerate(widths)}
+        return sf.Random(fields, rows)
+    skip = int(any(width % 4 for width in widths))
+    return sf.Arrays(tuple(np.ones(rows * n + skip, "f4")[skip:].reshape(-1, n) for n in widths))
+
+
+@pytest.mark.parametrize("kind", ["Arrays", "Random"])
+def test_narrow_rows(compare, one_thread, kind):
+    """Both sides have the same bytes in a row and, within 0.1%, in a batch."""
+    batches, widths = 32, [*range(1, 8)] * 9 + [4]
+
+    def epoch(batch_size, widths):
+        feed = sf.Feed(narrow_fields(kind, batches * batch_size, widths), batch_size)
+        return lambda: drain(feed)
+
+    peer = "aligned rows"
+    title = f"In sequence: 64 fields of 1 to 7 floats, {kind}"
+    compare(title, epoch(1023, widths), {peer: epoch(1024, [4] * 64)}, {peer: 0.5})
 
 
 def one_row_repeated(rows):
@@ -57,8 +83,9 @@ def test_ten_times_the_rows(compare, one_thread, data):
         feed = sf.Feed(sf.Arrays(data(rows)), BATCH, order="shuffle", last="drop")
         return itertools.chain.from_iterable(itertools.repeat(feed)).__next__
 
-    peers = {"the same, 10^6 rows": next_batch(10**6)}
-    compare(f"a shuffled batch of 10^7 rows, {data.__name__}", next_batch(10**7), peers)
+    peers = {"from 10^6 rows": next_batch(10**6)}
+    title = "A shuffled batch from 10^7 rows" + ", all one in memory" * (data is not table)
+    compare(title, next_batch(10**7), peers)
 
 
 _PEAK = """

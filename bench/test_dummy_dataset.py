@@ -1,8 +1,6 @@
 """`DummyDataset` and `BaseDataLoader`, beside Neural Compressor's own classes.
 
-Those need TensorFlow, so run this in the environment that `make test-integration` leaves behind:
-
-    build/envs/tensorflow/bin/python -m pytest bench/test_dummy_dataset.py
+Those need TensorFlow, so `make bench` runs this file in that integration test's environment.
 """
 
 import pytest
@@ -12,10 +10,9 @@ import samefeed
 IMAGE = (224, 224, 3)
 
 
-def test_building_a_million_images(benchmark):
+def test_building_a_million_images(compare):
     """It has no peer: the original would need 1.2 TB."""
-    benchmark.group = "DummyDataset of a million images, built (target: under 1 ms)"
-    assert len(benchmark(samefeed.DummyDataset, (1_000_000, *IMAGE))) == 1_000_000
+    compare("Building one of a million images", lambda: samefeed.DummyDataset((10**6, *IMAGE)), {})
 
 
 @pytest.mark.parametrize("batch_size", [1, 32])
@@ -30,7 +27,7 @@ def test_an_epoch_with_construction(compare, batch_size):
         assert sum(len(images) for images, _ in loader) == 512
 
     compare(
-        f"DummyDataset, 512 images in batches of {batch_size}",
+        f"Building one of 512, and an epoch in batches of {batch_size}",
         lambda: epoch(samefeed),
         {"Neural Compressor": lambda: epoch(original)},
         {"Neural Compressor": 5.0},

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import samefeed as sf
+from figures import Figure, median_seconds
 
 CHUNK, WIDTH, BATCH = 256, 256, 256  # a row is 1 KiB
 ROW_BYTES = 4 * WIDTH + 8
@@ -49,24 +50,22 @@ def path(tmp_path_factory):
     return written(tmp_path_factory.mktemp("files") / "table.h5", 1 << 15)
 
 
-def test_shuffled_epoch(compare, path):
-    """The generator takes half a minute an epoch, so it is timed on a sample of one."""
-    order = np.random.default_rng(0).permutation(1 << 15).tolist()
-    share = 32
-    compare(
-        "shuffled epoch of gzip HDF5, 32 MiB",
-        lambda: epoch(path, "shuffle"),
-        {f"h5py, 1/{share} of the rows": lambda: list(row_by_row(path, order[::share]))},
-        {f"h5py, 1/{share} of the rows": 30 / share},
-    )
+def test_shuffled_epoch(benchmark, record, path):
+    """The generator takes half a minute an epoch, so it is timed on a share of one."""
+    share, peer = 32, "h5py row by row"
+    rows = np.random.default_rng(0).permutation(1 << 15)[::share].tolist()
+    calls = {"ours": lambda: epoch(path, "shuffle"), peer: lambda: list(row_by_row(path, rows))}
+    seconds = median_seconds(calls)
+    record(Figure('`"shuffle"`', seconds["ours"], {peer: seconds[peer] * share}, {peer: 30}))
+    benchmark(calls["ours"])
 
 
 def test_blocks_epoch(compare, path):
     compare(
-        "blocks epoch of gzip HDF5, 10 times memory",
+        '`"blocks"`, with `memory` a tenth of the file',
         lambda: epoch(path, "blocks", (1 << 15) * ROW_BYTES // 10),
         {"h5py in sequence": lambda: sequential(path)},
-        {"h5py in sequence": round(1 / 1.5, 3)},
+        {"h5py in sequence": 0.67},
     )
 
 
@@ -89,12 +88,11 @@ print(resident("VmHWM") - before)
 """
 
 
-def test_peak_memory(benchmark, tmp_path, capsys):
+def test_peak_memory(benchmark, record, tmp_path):
     rows = 160 << 10
     memory, batch = rows * ROW_BYTES // 10, BATCH * ROW_BYTES
     command = [sys.executable, "-c", _PEAK, written(tmp_path / "large.h5", rows), memory, BATCH]
     peak = int(benchmark.pedantic(subprocess.check_output, (list(map(str, command)),)))
-    benchmark.extra_info.update(memory=memory, peak=peak, batch=batch)
-    with capsys.disabled():
-        print(f"\npeak on a file 10 times memory: memory + {(peak - memory) / batch:.1f} batches")
+    title = "Peak memory on a 160 MiB file, ten times `memory`"
+    record(Figure(title, peak, {"`memory` itself": memory}, unit="bytes"))
     assert peak <= memory + 10 * batch

@@ -5,11 +5,11 @@ from polygraphy.common import TensorMetadata
 from polygraphy.comparator import DataLoader as Original
 
 from samefeed import DataLoader
+from workloads import IMAGES, TOKEN_INPUTS
 
-TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 CASES = {
-    "float32 [32,3,224,224]": (("image",), "float32", (32, 3, 224, 224), 8),
-    "3 x int64 [1,128]": (TOKENS, "int64", (1, 128), 50),
+    "float32 [32,3,224,224]": (("image",), "float32", IMAGES, 8),
+    "Three int64 [1,128] inputs": (TOKEN_INPUTS, "int64", (1, 128), 50),
 }
 
 
@@ -25,9 +25,4 @@ def test_one_item(compare, case):
         assert [(v.dtype, v.shape) for v in loader[3].values()] == [(dtype, shape)] * len(names)
         return lambda: loader[3]
 
-    compare(
-        f"DataLoader, {case}",
-        one_item(DataLoader),
-        {"Polygraphy": one_item(Original)},
-        {"Polygraphy": target},
-    )
+    compare(case, one_item(DataLoader), {"Polygraphy": one_item(Original)}, {"Polygraphy": target})

@@ -1,58 +1,85 @@
-"""Random batches on the CPU. Every call makes a new batch in a new output."""
+"""Random batches on one CPU thread."""
 
-from itertools import count
+from functools import partial
 
+import jax
 import numpy as np
+import pytest
 import torch
-from polygraphy.common import TensorMetadata
-from polygraphy.comparator import DataLoader
-from polygraphy.logger import G_LOGGER
 
 import samefeed as sf
+from figures import BEST_PEER, median_seconds
+from workloads import IMAGES, TOKEN_INPUTS, VOCABULARY, images, polygraphy_images, tokens
 
-IMAGES = (32, 3, 224, 224)
-
-
-def ours(fields, batch_size):
-    feed, steps = sf.Feed(sf.Random(fields), batch_size), count()
-    return lambda: feed[next(steps)]
-
-
-def polygraphy(dtype):
-    G_LOGGER.module_severity = G_LOGGER.ERROR
-    metadata = TensorMetadata().add("x", dtype, IMAGES)
-    loader, steps = DataLoader(iterations=10**9, input_metadata=metadata), count()
-    return lambda: loader[next(steps)]
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_enable_x64", True)  # or it makes int32 when asked for int64
+generator = np.random.default_rng(0)
 
 
-def test_uniform_float32(compare, one_thread):
-    generator = np.random.default_rng(0)
+def jax_fastest(draw, **arguments):
+    """Compiled, with whichever of JAX's generators is the fastest at this."""
+
+    def call_with(impl):
+        key, steps = jax.random.key(0, impl=impl), iter(range(2**31))
+        compiled = jax.jit(lambda step: draw(jax.random.fold_in(key, step), **arguments))
+        return lambda: compiled(next(steps)).block_until_ready()
+
+    calls = {impl: call_with(impl) for impl in ("threefry2x32", "rbg")}
+    seconds = median_seconds(calls)
+    return calls[min(seconds, key=seconds.get)]
+
+
+def memory_fill(dtype):
+    """The limit: memset, into memory that is already mapped."""
+    return partial(np.empty(IMAGES, dtype).view(np.uint8).fill, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_uniform(compare, one_thread, isa, dtype):
     peers = {
-        "Polygraphy": polygraphy(np.float32),
-        "NumPy Generator": lambda: generator.random(IMAGES, np.float32),
-        "torch.rand": lambda: torch.rand(IMAGES),
+        "NumPy": lambda: generator.random(IMAGES, np.float32).astype(dtype, copy=False),
+        "torch": lambda: torch.rand(IMAGES, dtype=getattr(torch, dtype)),
+        "JAX": jax_fastest(jax.random.uniform, shape=IMAGES, dtype=dtype),
     }
-    feed = ours({"x": sf.Field(IMAGES[1:], "float32")}, IMAGES[0])
-    targets = {"Polygraphy": 8, "NumPy Generator": 2, "torch.rand": 3}
-    compare("uniform float32 [32,3,224,224], one thread", feed, peers, targets)
+    if dtype != "bfloat16":
+        peers["Polygraphy"] = polygraphy_images(dtype)
+    peers["memory fill"] = memory_fill(dtype)
+    targets = {BEST_PEER: 3.5 if dtype == "float32" else 12}
+    compare(f"Uniform {dtype}, {isa}", images(dtype), peers, targets)
 
 
-def test_uniform_float16(compare, one_thread):
+def test_normal(compare, one_thread, isa):
     peers = {
-        "Polygraphy": polygraphy(np.float16),
-        "torch.rand": lambda: torch.rand(IMAGES, dtype=torch.float16),
+        "NumPy": lambda: generator.standard_normal(IMAGES, np.float32),
+        "torch": lambda: torch.randn(IMAGES),
+        "JAX": jax_fastest(jax.random.normal, shape=IMAGES, dtype="float32"),
+        "memory fill": memory_fill("float32"),
     }
-    feed = ours({"x": sf.Field(IMAGES[1:], "float16")}, IMAGES[0])
-    targets = {"Polygraphy": 18, "torch.rand": 8}
-    compare("uniform float16 [32,3,224,224], one thread", feed, peers, targets)
+    compare(f"Normal float32, {isa}", images("float32", sf.Normal(0, 1)), peers, {BEST_PEER: 3.25})
 
 
-def test_token_inputs(compare):
-    names = ("input_ids", "attention_mask", "token_type_ids")
-    feed = ours(dict.fromkeys(names, sf.Field((128,), "int64", sf.Integers(0, 30521))), 1)
+@pytest.mark.parametrize(
+    ("dtype", "count", "target"), [("int64", VOCABULARY, 4), ("uint8", 256, 6)]
+)
+def test_integers(compare, one_thread, isa, dtype, count, target):
+    peers = {
+        "NumPy": lambda: generator.integers(0, count, IMAGES, dtype),
+        "torch": lambda: torch.randint(0, count, IMAGES, dtype=getattr(torch, dtype)),
+        "JAX": jax_fastest(jax.random.randint, shape=IMAGES, minval=0, maxval=count, dtype=dtype),
+        "Polygraphy": polygraphy_images(dtype, (0, count - 1)),
+    }
+    if dtype == "uint8":  # the full range needs no sampler, so an expert takes the bits themselves
+        raw = partial(generator.bit_generator.random_raw, np.prod(IMAGES) // 8)
+        peers["NumPy's raw bits"] = lambda: raw().view(dtype).reshape(IMAGES)
+        peers["JAX"] = jax_fastest(jax.random.bits, shape=IMAGES, dtype=dtype)
+    peers["memory fill"] = memory_fill(dtype)
+    ours = images(dtype, sf.Integers(0, count - 1))
+    compare(f"{dtype} in 0..{count - 1}, {isa}", ours, peers, {BEST_PEER: target})
 
-    def three_calls():
-        return {name: torch.randint(0, 30522, (1, 128)) for name in names}
 
-    peer = "3 torch.randint"
-    compare("three int64 [1,128]", feed, {peer: three_calls}, {peer: 1.5})
+def test_token_inputs(compare, one_thread, isa):
+    def three(draw):
+        return lambda: {name: draw(0, VOCABULARY, (1, 128)) for name in TOKEN_INPUTS}
+
+    peers = {"NumPy": three(generator.integers), "torch": three(torch.randint)}
+    compare(f"Three int64 [1,128] inputs, {isa}", tokens(), peers, {"torch": 3})

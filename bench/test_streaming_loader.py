@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from figures import Figure
+
 FILE_BYTES, ROUNDS = 10**9, 3
 MODULES = ("samefeed", "polygraphy.comparator")
-TARGETS = {"seconds": 2, "peak": 10}
+TARGETS = {"seconds": 2, "bytes": 10}
 
 # VmHWM, because a child's ru_maxrss starts from its parent's.
 ONE_PASS = """
@@ -23,7 +25,7 @@ started = time.perf_counter()
 labels = sum(int(item["label"].sum()) for item in loader)
 seconds = time.perf_counter() - started
 peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-print(json.dumps({"seconds": seconds, "peak": peak, "labels": labels}))
+print(json.dumps({"seconds": seconds, "bytes": peak, "labels": labels}))
 """
 
 
@@ -49,7 +51,7 @@ def one_pass(module, path):
     return json.loads(printed.splitlines()[-1])
 
 
-def test_a_list_file_of_a_gigabyte(list_file, benchmark, capsys):
+def test_a_list_file_of_a_gigabyte(list_file, benchmark, record, request):
     path, images = list_file
     passes = {module: [] for module in MODULES}
 
@@ -62,14 +64,9 @@ def test_a_list_file_of_a_gigabyte(list_file, benchmark, capsys):
     benchmark.pedantic(our_pass, setup=their_pass, rounds=ROUNDS)
     assert {each["labels"] for runs in passes.values() for each in runs} == {images}
 
-    for measure, target in TARGETS.items():
-        ours, peer = (statistics.median(each[measure] for each in passes[m]) for m in MODULES)
-        ratio = peer / ours
-        benchmark.extra_info[measure] = {"samefeed": ours, "polygraphy": peer, "target": target}
-        scale, unit = (1, "s") if measure == "seconds" else (1e6, "MB")
-        with capsys.disabled():
-            print(
-                f"\n{images} images: samefeed {ours / scale:.2f} {unit}, Polygraphy "
-                f"{peer / scale:.2f} {unit}, {ratio:.2f}x, "
-                f"{'met' if ratio >= target else 'MISSED'} {target}x"
-            )
+    per_item = request.node.callspec.params["list_file"]
+    for unit, target in TARGETS.items():
+        ours, peer = (statistics.median(each[unit] for each in passes[m]) for m in MODULES)
+        what = "A pass" if unit == "seconds" else "Peak memory"
+        title = f"{what}, items of [{per_item},3,224,224]"
+        record(Figure(title, ours, {"Polygraphy": peer}, {"Polygraphy": target}, unit))
