@@ -48,6 +48,22 @@ def test_long_rows(compare, one_thread):
     compare("Shuffled epoch of 2,048 rows of 150 KB", ours, {"copy": copy}, {"copy": 0.85})
 
 
+@pytest.mark.parametrize(
+    ("stored", "wanted"), [("uint8", "float32"), ("uint8", "float16"), ("float32", "float16")]
+)
+def test_converted_rows(compare, one_thread, stored, wanted):
+    pixels, batch = np.ones((512, 224, 224, 3), stored), 32
+    feed = sf.Feed(sf.Arrays({"x": pixels}), batch, order="shuffle", dtypes={"x": wanted})
+    tensor, dtype = torch.from_numpy(pixels), getattr(torch, wanted)
+
+    def with_torch():
+        for rows in torch.randperm(len(tensor)).split(batch):
+            tensor.index_select(0, rows).to(dtype)
+
+    title = f"Shuffled epoch of 512 images, {stored} to {wanted}"
+    compare(title, lambda: drain(feed), {"torch": with_torch})
+
+
 def narrow_fields(kind, rows, widths):
     """64 fields, which start at odd offsets unless their rows are whole vectors."""
     if kind == "Random":

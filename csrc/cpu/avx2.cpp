@@ -50,9 +50,13 @@ struct Avx2 {
     _mm256_store_si256(blocks + 3, _mm256_unpackhi_epi64(c, d));
   }
 
-  static SF_INLINE void encode_halves(const float* values, uint16_t* out) {
+  static SF_INLINE void decode_halves(const void* halves, float* out) {
+    _mm256_store_ps(out, _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(halves))));
+  }
+
+  static SF_INLINE void encode_halves(const float* values, void* out) {
     const __m128i halves = _mm256_cvtps_ph(_mm256_load_ps(values), _MM_FROUND_TO_NEAREST_INT);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(out), halves);
+    _mm_storeu_si128(static_cast<__m128i*>(out), halves);
   }
 
   // The compiler would keep the pairs in order, with slow shuffles across the register's halves.

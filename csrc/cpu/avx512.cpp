@@ -37,9 +37,13 @@ struct Avx512 {
     _mm512_store_si512(out + 64, _mm512_unpackhi_epi64(front, back));
   }
 
-  static SF_INLINE void encode_halves(const float* values, uint16_t* out) {
+  static SF_INLINE void decode_halves(const void* halves, float* out) {
+    _mm512_store_ps(out, _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(halves))));
+  }
+
+  static SF_INLINE void encode_halves(const float* values, void* out) {
     const __m256i halves = _mm512_cvtps_ph(_mm512_load_ps(values), _MM_FROUND_TO_NEAREST_INT);
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), halves);
+    _mm256_storeu_si256(static_cast<__m256i*>(out), halves);
   }
 
   // A shuffle, not a shift: on Intel cores shifts would share the multiplier's port.

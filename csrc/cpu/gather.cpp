@@ -10,6 +10,8 @@ namespace samefeed::cpu {
 namespace {
 
 constexpr size_t kStagingBytes = 8 << 10;
+// From here on a row is worth a call of its own, and is converted from where it lies.
+constexpr size_t kLongRowBytes = 512;
 // Cache lines asked for ahead of use: about what a core can have in flight.
 constexpr size_t kLinesAhead = 48;
 // Past this many lines of a row, the hardware's prefetcher has caught on.
@@ -120,6 +122,13 @@ void pack(const Column& column, const uint64_t* rows, size_t count, uint64_t fir
 void gather_rows(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
                  uint64_t elements, char* out) {
   if (column.verbatim()) return pack(column, rows, count, first, elements, out);
+  if (column.rank == 0 && column.swap_bytes == 0 && elements * column.item_bytes >= kLongRowBytes) {
+    const size_t out_bytes = elements * column.out_item_bytes();
+    return for_rows(column, rows, count, first * column.item_bytes, elements * column.item_bytes,
+                    [&](size_t i, const char* row) SF_LAMBDA {
+                      kernels().convert(column.from, column.to, row, elements, out + i * out_bytes);
+                    });
+  }
   // Anything else takes several passes, so it goes in parts that stay in L1.
   alignas(kCacheLine) char staging[kStagingBytes];
   const uint64_t room = larger<uint64_t>(kStagingBytes / column.item_bytes, 1);

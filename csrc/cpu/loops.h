@@ -1,11 +1,11 @@
 // The bodies of the kernels. Each instruction set's file supplies an `Isa` for what compilers
 // vectorise badly and leaves the samplers to the compiler. An `Isa` has Philox's `Lanes`, and:
 //   kLanes, kGroups  counters in a vector, and vectors in flight: `count_from`, `store`
-//   kHalves          floats that `encode_halves` rounds to float16, or 0
+//   kHalves          float16 values that `encode_halves` and `decode_halves` convert, or 0
 //   kPairs           pairs that `split_pairs` and `join_pairs` rearrange, or 0
 #pragma once
 
-#include "core/convert.h"
+#include "cpu/converting.h"
 #include "cpu/kernels.h"
 #include "cpu/sampling.h"
 
@@ -48,24 +48,6 @@ void philox_loop(const Key& shared_key, uint64_t id, uint64_t first, size_t coun
   }
 }
 
-template <class From, class To>
-void convert_pair(const char* __restrict in, size_t count, char* __restrict out) {
-  for (size_t i = 0; i < count; ++i) {
-    typename From::Bits bits;
-    memcpy(&bits, in + i * sizeof bits, sizeof bits);
-    const auto converted = convert<To>(From::decode(bits));
-    memcpy(out + i * sizeof converted, &converted, sizeof converted);
-  }
-}
-
-void convert_loop(DType from, DType to, const void* in, size_t count, void* out) {
-  const auto loop = visit_dtype(from, [&](auto source) {
-    return visit_dtype(
-        to, [](auto target) { return &convert_pair<decltype(source), decltype(target)>; });
-  });
-  loop(static_cast<const char*>(in), count, static_cast<char*>(out));
-}
-
 // Round by round over all indices: one index's rounds are a chain that would leave the core idle.
 void permute_loop(const Permutation& shared, uint32_t tweak, uint64_t* __restrict indices,
                   size_t count) {
@@ -98,7 +80,7 @@ void permute_loop(const Permutation& shared, uint32_t tweak, uint64_t* __restric
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  return {name, philox_loop<Isa>, sample_loop<Isa>, convert_loop, permute_loop};
+  return {name, philox_loop<Isa>, sample_loop<Isa>, convert_loop<Isa>, permute_loop};
 }
 
 }  // namespace

@@ -36,9 +36,17 @@ struct Neon {
     vst4q_u32(reinterpret_cast<uint32_t*>(out), words);
   }
 
-  static SF_INLINE void encode_halves(const float* values, uint16_t* out) {
+  static SF_INLINE void decode_halves(const void* halves, float* out) {
+    float16x8_t all;
+    memcpy(&all, halves, sizeof all);
+    vst1q_f32(out, vcvt_f32_f16(vget_low_f16(all)));
+    vst1q_f32(out + 4, vcvt_high_f32_f16(all));
+  }
+
+  static SF_INLINE void encode_halves(const float* values, void* out) {
     const float16x4_t front = vcvt_f16_f32(vld1q_f32(values));
-    vst1q_u16(out, vreinterpretq_u16_f16(vcvt_high_f16_f32(front, vld1q_f32(values + 4))));
+    const float16x8_t halves = vcvt_high_f16_f32(front, vld1q_f32(values + 4));
+    memcpy(out, &halves, sizeof halves);
   }
 };
 
