@@ -46,6 +46,7 @@ class Choice(NamedTuple):
     warning: str | None = None
 
 
+@np.errstate(all="ignore")  # Bounds are often infinite.
 def choose_values(
     graph: Graph,
     inputs: Sequence[Input],

@@ -14,7 +14,6 @@ from samefeed._models.signature import Input
 
 SAMPLE_RATE = r"^(sr|fs)$|\bsampl(e|ing) (rate|freq\w*)$"
 _STATE = r"\b(past|cached?|kv|states?|hidden|mems?)\b|^[hc]( in)?$"
-_LENGTH_WORDS = {"len", "lens", "length", "lengths", "input", "seq"}
 
 
 @dataclass(frozen=True)
@@ -66,18 +65,27 @@ class Company:
 
         With `near`, which the graph gives, only a length close to that will do.
         """
-        own = set(self.words[lengths.name].split())
-        stem = own - _LENGTH_WORDS or own
+        stem = _stem(lengths.name)
+        names = (self._by_stem.get(stem), self._by_stem.get(_stem(stem)), *self._by_length.values())
         fitting = [
-            (name, size)
-            for name, size in self._sequences.items()
-            if name != lengths.name and not abs(size - near) > 0.1 * near
+            (name, self._sequences[name])
+            for name in names
+            if name and name != lengths.name and not abs(self._sequences[name] - near) > near / 10
         ]
-        return min(
-            fitting,
-            key=lambda found: (found[1] != near, not stem & set(self.words[found[0]].split())),
-            default=None,
-        )
+        return min(fitting, key=lambda found: found[1] != near, default=None)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, str]:
+        names = list(self._sequences)[::-1]
+        return {_stem(name): name for name in names} | {name: name for name in names}
+
+    @cached_property
+    def _by_length(self) -> dict[int, str]:
+        """The first input of each length."""
+        firsts: dict[int, str] = {}
+        for name, size in self._sequences.items():
+            firsts.setdefault(size, name)
+        return firsts
 
     @cached_property
     def _sequences(self) -> dict[str, int]:
@@ -113,3 +121,8 @@ class Company:
         return (
             self.inputs[name] for name, words in self.words.items() if re.search(pattern, words)
         )
+
+
+def _stem(name: str) -> str:
+    """Drop a name's last word: "src_tokens" and "srcLengths" are both about "src"."""
+    return re.sub(r"([_.][A-Za-z]+|[A-Z][a-z]+)(:\d+)?$", "", name)

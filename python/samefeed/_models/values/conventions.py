@@ -21,6 +21,7 @@ _PICTURE_SIZE = r"\b(im|img|image|target|orig|original) (sizes?|shapes?|info|hw)
 _LATENTS = r"\b(latents?|noise|latent (sample|model input))$"
 _TRAINING = r"\btraining( mode)?$|\bis train$|\b(phase train|learning phase)$"
 _PIXELS = 224
+_LONGEST = 2**22  # Of a counted row, which is held in memory.
 
 
 class Subject(NamedTuple):
@@ -41,6 +42,12 @@ class Subject(NamedTuple):
     def is_setting(self) -> bool:
         """Whether it has one number, or a few, for each sample."""
         return len(self.shape) <= 1 or math.prod(self.shape[1:]) <= 2
+
+    @property
+    def is_column(self) -> bool:
+        """Whether it may be one measurement in a table of data, whatever it is called."""
+        is_batch = [axis for axis, _ in self.source.dynamic_axes()] == [0]
+        return is_batch and self.shape[1:] == (1,) and self.company.picture is None
 
 
 class Usual(NamedTuple):
@@ -64,7 +71,7 @@ def usual_values(subject: Subject) -> Usual | None:
 def positions(subject: Subject) -> Usual:
     tokens = subject.shape[-1] if subject.shape else 1
     start = subject.company.first_position(tokens)
-    places = np.arange(start, start + tokens) if tokens > 1 else start
+    places = np.arange(start, start + tokens) if 1 < tokens <= _LONGEST else start
     return Usual(Constant(places), f"positions, counting from {start}")
 
 
@@ -76,7 +83,7 @@ def lengths(subject: Subject, near: float = math.nan) -> Usual | None:
 def offsets(subject: Subject, total: int | None = None) -> Usual | None:
     total = subject.company.listed if total is None else total
     bags = subject.shape[-1] if subject.shape else 0
-    if not bags:
+    if not 0 < bags <= _LONGEST:
         return None
     return Usual(Constant(np.arange(bags) * total // bags), f"offsets of even bags of {total} ids")
 
@@ -87,14 +94,14 @@ def _always(values: Values, reason: str) -> _Maker:
 
 def _setting(value: float, reason: str, *others: float) -> _Maker:
     usual = Usual(Constant(value), reason, tuple(map(Constant, others)))
-    return lambda subject: usual if subject.is_setting else None
+    return lambda subject: usual if subject.is_setting and not subject.is_column else None
 
 
 def _mask(subject: Subject) -> Usual | None:
     could_be_picture = subject.source.dtype.kind == "f" and len(subject.shape) >= 4
     if could_be_picture and not re.search(r"\b(attention|attn)", subject.words):
         return None
-    return Usual(Constant(1), "an attention mask: every token counts", (Constant(0),))
+    return Usual(Constant(1), "an attention mask: every token counts")
 
 
 def _cache_flag(subject: Subject) -> Usual:
@@ -118,7 +125,7 @@ def _picture_size(subject: Subject) -> Usual | None:
     numbers = subject.shape[-1] if subject.shape else 1
     if re.search(r"\b(height|width)$", subject.words):
         size = height if subject.words.endswith("height") else width
-        return Usual(Constant(size), "the size of an image") if subject.is_setting else None
+        return _setting(size, "the size of an image")(subject)
     if (
         len(subject.shape) > 2
         or numbers not in (2, 3)
@@ -170,7 +177,7 @@ _CONVENTIONS: tuple[tuple[str, str, _Maker], ...] = (
     (r"\b(lens|lengths)$", "f", _setting(1, "lengths, as a share of the longest")),
     (r"\boffsets$", "iu", offsets),
     (SAMPLE_RATE, "iuf", _setting(16000, "a sample rate", 8000)),
-    (_TRAINING, "biu", _setting(0, "not training", 1)),
+    (_TRAINING, "biu", _setting(0, "not training")),
     (r"\bkeep prob\w*$", "f", _setting(1, "no dropout")),
     (r"\btime ?steps?$", "iuf", _timesteps),
     (r"^t$", "iu", _timesteps),

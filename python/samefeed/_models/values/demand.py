@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -71,7 +72,7 @@ class Demand:
         value: The one value to give.
         basis: What `value` rests on.
         others: Values to try if that one fails.
-        texts: The words that a string tensor may hold.
+        texts: The words that each column of a string tensor may hold.
         host: Whether the runtime reads the tensor on the host, to learn a shape.
         blind: Whether a shape that the rule needed was unknown.
     """
@@ -85,14 +86,15 @@ class Demand:
     value: Array = field(default_factory=_unknown)
     basis: Basis = Basis.NONE
     others: tuple[float, ...] = ()
-    texts: tuple[str, ...] = ()
+    texts: tuple[tuple[str, ...], ...] = ((),)
     host: bool = False
     blind: bool = False
 
     @property
     def width(self) -> int:
         """The number of columns that are told apart."""
-        return max(map(len, (*self.safe, *self.legal, self.forbidden, self.value)))
+        numbers = (*self.safe, *self.legal, self.forbidden, self.value)
+        return max(len(self.texts), *map(len, numbers))
 
     def rearranged(self, move: Callable[[Array, float], Array]) -> Demand:
         """Move columns. `move` is also given what a column holds of which nothing is asked."""
@@ -100,8 +102,10 @@ class Demand:
         def moved(bounds: Span) -> Span:
             return Span(move(bounds.low, -INF), move(bounds.high, INF))
 
+        places = move(columns(range(len(self.texts))), -1) if any(self.texts) else [-1]
         return replace(
             self,
+            texts=tuple(self.texts[int(place)] if place >= 0 else () for place in places),
             safe=moved(self.safe),
             legal=moved(self.legal),
             forbidden=move(self.forbidden, math.nan),
@@ -118,6 +122,7 @@ class Demand:
             legal=span(self.legal.low.min(), self.legal.high.max()),
             forbidden=_if_same(self.forbidden),
             value=_if_same(self.value),
+            texts=(functools.reduce(_common_texts, self.texts),),
         )
 
     def before(self, inverse: Callable[[Array], Array], *, rising: Any = True) -> Demand:
@@ -171,6 +176,7 @@ def both(first: Demand | None, second: Demand | None) -> Demand | None:
     # A weaker wish fills the columns that a stronger one is silent on, but never replaces it.
     fills = strong.basis == weak.basis or strong.width > 1
     rival = weak.value if weak.width == 1 and weak.basis >= Basis.COMPARED else ()
+    width = max(len(first.texts), len(second.texts))
     others = (*rival, *strong.others, *weak.others)
     return Demand(
         main.reason,
@@ -182,7 +188,7 @@ def both(first: Demand | None, second: Demand | None) -> Demand | None:
         value=_first_known(strong.value, weak.value) if fills else strong.value,
         basis=strong.basis,
         others=tuple(dict.fromkeys(float(n) for n in others if not math.isnan(n)))[:_MOST_OTHERS],
-        texts=main.texts or minor.texts,
+        texts=tuple(map(_common_texts, *(_widened(each.texts, width) for each in (main, minor)))),
         host=first.host or second.host,
         blind=first.blind or second.blind,
     )
@@ -197,6 +203,16 @@ def _strictness(demand: Demand) -> tuple[Any, ...]:
 
 def _first_known(first: Array, second: Array) -> Array:
     return np.where(np.isnan(first), second, first)
+
+
+def _widened(texts: tuple[tuple[str, ...], ...], width: int) -> tuple[tuple[str, ...], ...]:
+    return texts * (width // len(texts))
+
+
+def _common_texts(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the words that two operators both know, or failing that those of one."""
+    shared = tuple(filter(set(second).__contains__, first)) if first else ()
+    return shared or first or second
 
 
 def _if_same(numbers: Array) -> Array:

@@ -148,8 +148,7 @@ class Facts:
 
     def _keeps_shape(self, node: NodeProto, slot: int) -> bool:
         if node.op_type in _BROADCASTS and node.output and slot < 2:
-            other = self.value(operand(node, 1 - slot))
-            return other is not None and other.size == 1
+            return self._shape(operand(node, 1 - slot)) in ((), (1,))
         return node.op_type in _KEEPS_SHAPE and slot == 0 and bool(node.output)
 
     @cached_property

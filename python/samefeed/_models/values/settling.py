@@ -17,7 +17,6 @@ from samefeed._models.values.ranges import extremes
 from samefeed._values import Constant, Integers, Uniform, Values
 
 _FEW = 8  # Numbers in a setting, and divisors to draw from.
-_MOST_TEXTS = 2**16
 
 
 def settle(subject: Subject, demand: Demand | None) -> Usual | None:
@@ -97,16 +96,18 @@ def _conventional(subject: Subject, demand: Demand, usual: Usual | None) -> Usua
     if usual is None or (demand.spread and not isinstance(usual.values, Constant)):
         return None
     least, most = extremes(usual.values)
+    if demand.host and len(least) < len(demand.value):
+        return None  # One number for a name says less than a size for each axis.
     low, high = demand.safe if len(least) in (1, demand.width) else demand.mixed().safe
     if (least >= low).all() and (most <= high).all():
         return usual
-    if isinstance(usual.values, Constant) and (low <= high).all():
+    if isinstance(usual.values, Constant) and demand.reason and (low <= high).all():
         # Positions that run past their table start again from its top.
         moved = (
             least - min(least.min(), max(most.max() - high.min(), 0)) if len(least) > 2 else least
         )
         value = _plain(subject.source.dtype, np.clip(moved, low, high))
-        return Usual(Constant(value), demand.reason or usual.reason)
+        return Usual(Constant(value), demand.reason)
     return None
 
 
@@ -115,9 +116,11 @@ def _wished(subject: Subject, demand: Demand, usual: Usual | None) -> Usual | No
     if np.isnan(demand.value).all():
         return None
     dtype, (low, high) = subject.source.dtype, demand.safe
-    value = np.where(np.isnan(demand.value), 1, demand.value)
-    if demand.basis != Basis.SOLVED or np.isnan(demand.value).any():
-        value = np.clip(value, low, np.fmax(low, high))
+    inside = _inside(demand.safe, dtype.kind != "f" or demand.whole or demand.host)
+    value = np.where(np.isnan(demand.value), inside, demand.value)
+    if demand.basis != Basis.SOLVED:
+        near = inside if dtype.kind == "f" and not demand.whole else np.clip(value, low, high)
+        value = np.where((low <= value) & (value <= high) | (low > high), value, near)
     others = tuple(Constant(_plain(dtype, columns(other))) for other in demand.others)
     return Usual(Constant(_plain(dtype, value)), demand.reason, others)
 
@@ -125,23 +128,35 @@ def _wished(subject: Subject, demand: Demand, usual: Usual | None) -> Usual | No
 def _drawn(subject: Subject, demand: Demand, usual: Usual | None) -> Usual | None:
     """Draw at random within the bounds, as near to the dtype's default as they allow."""
     dtype, (low, high) = subject.source.dtype, demand.safe.common()
+    is_whole = dtype.kind != "f" or demand.whole
     if low > high:  # No one range suits every column.
-        value = np.clip(1, demand.safe.low, np.fmax(*demand.safe))
-        return Usual(Constant(_plain(dtype, value)), demand.reason)
-    reason = demand.reason
-    if demand.spread and len(set(demand.safe.high[demand.safe.high < whole_range(dtype)[1]])) > 1:
-        reason += ", the strictest of its columns"
-    if dtype.kind == "f" and not demand.whole:
-        if demand.spread:
-            return Usual(Uniform(low, high), reason)
-        return None if low <= 0 and high >= 1 else Usual(_comfortable(low, high), reason)
-    if not demand.spread:
-        if low <= 0 and high >= 1 and not demand.whole:
-            return None
+        return Usual(Constant(_plain(dtype, _inside(demand.safe, is_whole))), demand.reason)
+    if not demand.spread and low <= 0 and high >= 1 and not demand.whole:
+        return None
+    if not is_whole:
+        return Usual(
+            Uniform(low, high) if demand.spread else _comfortable(low, high), demand.reason
+        )
+    if demand.spread:
+        low = max(low, 0) if high > 0 else low  # Real ids are not negative.
+    else:
         width = 1 if low <= 0 <= high else _FEW
         low = min(max(0, low), max(high - width, low))
         high = min(high, low + width)
-    return Usual(Integers(int(low), int(high)), reason)
+    limits = set(demand.safe.high[demand.safe.high < whole_range(dtype)[1]])
+    mixed = demand.spread and len(limits) > 1 and len(subject.shape) > 1
+    reason = f"{demand.reason}: the least that a column allows" if mixed else demand.reason
+    is_one = low == high and not demand.spread
+    return Usual(Constant(int(low)) if is_one else Integers(int(low), int(high)), reason)
+
+
+def _inside(safe: Span, is_whole: bool) -> Array:
+    """Return a value for each column that is well inside its bounds."""
+    low, high = np.broadcast_arrays(safe.low, np.fmax(*safe))
+    if is_whole:
+        return columns(np.clip(1, low, high))
+    ranges = (_comfortable(*bounds) for bounds in zip(low, high, strict=True))
+    return columns([(each.low + each.high) / 2 for each in ranges])
 
 
 def _comfortable(low: float, high: float) -> Uniform:
@@ -167,11 +182,12 @@ def _plain(dtype: DType, numbers: Array) -> object:
 
 
 def _texts(subject: Subject, demand: Demand | None) -> Usual | None:
-    if demand is None or not demand.texts:
+    if demand is None or not any(demand.texts):
         return None
-    count = min((subject.shape or (1,))[-1], _MOST_TEXTS) if len(subject.shape) > 1 else 1
-    texts = [demand.texts[place % len(demand.texts)] for place in range(count)]
+    width = subject.shape[-1] if len(subject.shape) > 1 else 1
+    known = demand.texts if len(demand.texts) == width else demand.mixed().texts * width
+    texts = [words[place % len(words)] if words else "word" for place, words in enumerate(known)]
     try:
-        return Usual(Constant(texts if len(set(texts)) > 1 else demand.texts[0]), demand.reason)
-    except ValueError:  # A key that is not valid text.
+        return Usual(Constant(texts if len(set(texts)) > 1 else texts[0]), demand.reason)
+    except (IndexError, ValueError):  # An empty tensor, or a key that is not valid text.
         return None

@@ -60,6 +60,11 @@ class Site(NamedTuple):
         sizes = self.sizes(slot)
         return None if sizes is None else math.prod(sizes)
 
+    def length(self, slot: int) -> int | None:
+        """Return how many numbers a list of sizes or axes has, unless it is too long to be one."""
+        count = self.elements(slot)
+        return None if count is None or count > _MOST_ENTRIES else count
+
     def value(self, slot: int) -> Array | None:
         return self.facts.value(self.name(slot))
 
@@ -84,11 +89,11 @@ class Site(NamedTuple):
             return [*numbers]
         maker = self.facts.graph.producer(self.facts.origin(self.name(slot), CONVERTS))
         if maker is None or maker.op_type != "Concat":
-            count = self.elements(slot)
-            return None if count is None or count > _MOST_ENTRIES else [None] * count
+            count = self.length(slot)
+            return None if count is None else [None] * count
         joined, entries = Site(self.facts, maker, 0), list[int | None]()
         for piece in range(len(maker.input)):
-            entries += joined.whole_numbers(piece) or [None] * (joined.elements(piece) or 1)
+            entries += joined.whole_numbers(piece) or [None] * (joined.length(piece) or 1)
         return entries
 
     def is_float(self, slot: int) -> bool:

@@ -29,9 +29,25 @@ def _other_columns(site: Site, demand: Demand) -> Array | None:
 def _shared(site: Site, demand: Demand, share: Callable[[Array], Array]) -> Demand | None:
     """Split bounds between operands that all come from inputs."""
     low, high = demand.safe.common()
-    if low < 0 or low > high or not all(name in site.facts.reached for name in site.node.input):
+    if low < 0 or low > high or not _all_from_inputs(site):
         return None
-    return replace(demand.bounds_only(), safe=span(share(columns(low)), share(columns(high))))
+    # Ids fill their share only if the other operands are sure to keep to theirs.
+    plain = CONVERTS | RESHAPES | {"Expand", "Gather", "Mul", "Slice"}
+    direct = all(site.facts.origin(name, plain) in site.facts.inputs for name in site.node.input)
+    safe = span(share(columns(low)), share(columns(high)))
+    return replace(demand.bounds_only(), safe=safe, spread=demand.spread and direct)
+
+
+def _apart(site: Site, demand: Demand) -> Demand | None:
+    """Keep a difference of inputs positive, as that of a box's corners must be."""
+    low, high = demand.safe.common()
+    if low < 0 or demand.spread or high < low + 2 or not _all_from_inputs(site):
+        return None
+    return replace(demand.bounds_only(), safe=span(0, 1) if site.slot else span(low + 1, high))
+
+
+def _all_from_inputs(site: Site) -> bool:
+    return all(name in site.facts.reached for name in site.node.input)
 
 
 def _added(site: Site, demand: Demand) -> Demand | None:
@@ -52,7 +68,9 @@ def _added_to_many(site: Site, demand: Demand, sign: int) -> Demand | None:
     value = site.value(1 - site.slot) if len(site.node.input) == 2 else None
     if value is None or not value.size:
         count = len(site.node.input)
-        return None if site.operator == "Sub" else _shared(site, demand, lambda y: y / count)
+        if site.operator == "Sub":
+            return _apart(site, demand)
+        return _shared(site, demand, lambda y: y / count)
     if site.operator == "Sub" and site.slot == 0:
         value = -value
     low, high = demand.safe.common()
@@ -185,7 +203,8 @@ def _summed(site: Site, demand: Demand) -> Demand | None:
     if demand.basis in (Basis.LENGTH, Basis.POSITIONS) or demand.spread:
         return None
     ceiling = high / (site.elements(0) or 1) if high < INF else INF
-    return Demand(demand.reason, span(min(low, 1), ceiling)) if low > 0 else None
+    reason = f"summed to give {demand.reason}"
+    return Demand(reason, span(min(low, 1), ceiling)) if low > 0 else None
 
 
 PASSES: dict[Key, Pass] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from samefeed._models.flow import Shape
-from samefeed._models.values.demand import Basis, Demand, columns, exactly, span
+from samefeed._models.values.demand import INF, Basis, Demand, columns, exactly, span
 from samefeed._models.values.facts import CONVERTS, RESHAPES
 from samefeed._models.values.operators.solving import (
     agree,
@@ -38,7 +38,7 @@ def _without(shape: Shape, axes: tuple[int, ...]) -> list[int | None]:
 
 def _removed(site: Site) -> Demand:
     """Solve the axes of Squeeze or of a reduction."""
-    data, count = site.shape(0), site.elements(1)
+    data, count = site.shape(0), site.length(1)
     if data is None or count is None:
         return unsolved(site, "axes", 0)
     squeezes = site.operator == "Squeeze"
@@ -55,7 +55,7 @@ def _removed(site: Site) -> Demand:
 
 
 def _inserted(site: Site) -> Demand:
-    data, count = site.shape(0), site.elements(1)
+    data, count = site.shape(0), site.length(1)
     if data is None or count is None:
         return _naming(site, list(range(count)), 64) if count else unsolved(site, "axes", 0)
     rank = len(data) + count
@@ -74,7 +74,7 @@ def _running_axis(site: Site) -> Demand:
 
 
 def _pads(site: Site) -> Demand:
-    data, count = site.shape(0), (site.elements(1) or 0) // 2
+    data, count = site.shape(0), (site.length(1) or 0) // 2
     axes = changed_axes(site, 3, count, data) if data else None
     if site.slot == 3:
         return _naming(site, axes, len(data or ()))
@@ -98,7 +98,7 @@ def _slice(site: Site) -> Demand:
         total = site.extent(0, (site.whole_numbers(3) or [0])[0]) or 0
         reason = f"offsets into {site.label(0)}, in order"
         return exactly(total, reason, Basis.OFFSETS, safe=span(0, total))
-    data, count = site.shape(0), site.elements(site.slot) or 1
+    data, count = site.shape(0), site.length(site.slot) or 1
     axes = changed_axes(site, 3, count, data) if data else None
     if site.slot == 3:
         return _naming(site, axes, len(data or ()))
@@ -115,7 +115,12 @@ def _slice(site: Site) -> Demand:
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     ]
     solved = [None if result[axis] is None else cut for axis, cut in zip(axes, cuts, strict=True)]
-    return shaping(site, what, solved, cuts)
+    demand = shaping(site, what, solved, cuts)
+    if None not in solved or min(cuts) < 0:
+        return demand
+    # Beyond these bounds a slice is legal, but empty or cut short.
+    lasts = [(data[axis] or INF) - (site.slot == 1) for axis in axes]
+    return replace(demand, safe=span(0, lasts))
 
 
 def _cut(
@@ -135,13 +140,15 @@ def _cuts_bags(site: Site) -> bool:
         facts.graph.producer(facts.origin(site.name(slot), CONVERTS | RESHAPES)) for slot in (1, 2)
     ]
     return all(
-        maker is not None and maker.op_type == "Gather" and Site(facts, maker, 0).value(1) is None
+        maker is not None
+        and maker.op_type in ("Gather", "Slice")
+        and Site(facts, maker, 0).value(1) is None
         for maker in makers
     )
 
 
 def _split(site: Site) -> Demand:
-    axis, count = site.attribute("axis", 0), site.elements(1)
+    axis, count = site.attribute("axis", 0), site.length(1)
     total = site.extent(0, axis)
     if total is None or not count or site.shape(1) == ():
         return unsolved(site, "sizes")

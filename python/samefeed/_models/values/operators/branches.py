@@ -42,6 +42,9 @@ def _hides(site: Site, slot: int) -> bool:
 def _condition(site: Site) -> Demand | None:
     if _hides(site, 1) or _hides(site, 2):
         return open_mask(0 if _hides(site, 1) else 1)
+    test = site.facts.graph.producer(site.name(0))
+    if test is not None and {site.name(1), site.name(2)} & set(test.input):
+        return None  # `where(size == -1, 1, size)` mends a value. It picks nothing.
     declared = site.facts.graph.shape(site.name(0))
     return _branch(site) if declared is not None and set(declared) <= {1} else None
 

@@ -39,8 +39,10 @@ def _along(attribute: str) -> Rule:
 def _coordinates(site: Site) -> Demand | None:
     first, count = site.attribute("batch_dims", 0), site.extent(1, -1)
     sizes = complete((site.shape(0) or ())[first : first + (count or 0)])
+    if count == 1:
+        return rows_of(site, 0, first, wraps=True)
     if not sizes or len(sizes) != count:
-        return rows_of(site, 0, first, wraps=True) if count == 1 else _first_place(site)
+        return _first_place(site)
     reason = f"indexes {site.label(0)}, {' x '.join(map(str, sizes))}"
     ends = np.array(sizes)
     return covering(0, ends - 1, reason, legal=span(-ends, ends - 1))
@@ -106,7 +108,7 @@ def _keys(site: Site) -> Demand | None:
         reason = f"keys that {site.operator} knows"
         if isinstance(keys[0], (bytes, str)):
             texts = (key if isinstance(key, str) else key.decode(errors="replace") for key in keys)
-            return Demand(reason, texts=tuple(texts))
+            return Demand(reason, texts=(tuple(texts),))
         if run := _longest_run(keys):
             return covering(run[0], run[-1], reason, legal=span())
         return exactly(keys[0], reason, Basis.GUESS)
@@ -124,11 +126,11 @@ def _parsed(site: Site) -> Demand | None:
     source = site.facts.dtype(site.name(0))
     if source is None or source.kind != "O" or site.attribute("to") == source.onnx:
         return None
-    return Demand("text that Cast reads as a number", texts=("1",))
+    return Demand("text that Cast reads as a number", texts=(("1",),))
 
 
 def _selects(site: Site) -> Demand | None:
-    kept, length = site.result_extent(site.attribute("axis", 0)), site.elements(1)
+    kept, length = site.result_extent(site.attribute("axis", 0)), site.length(1)
     if kept is None or length is None:
         return None
     return exactly(np.arange(length) < kept, f"selects the {kept} that the output declares")

@@ -64,7 +64,7 @@ def _placed(site: Site, demand: Demand, picks: slice | list[int]) -> Demand:
 
 
 def _gathered(site: Site, demand: Demand) -> Demand:
-    is_last = _is_last(site, site.attribute("axis", 0))
+    is_last = _is_last(site, site.attribute("axis", 0 if site.operator == "Gather" else -1))
     picks = site.whole_numbers(1)
     if is_last and picks is not None:
         return _placed(site, demand, picks)
@@ -129,7 +129,7 @@ PASSES: dict[Key, Pass] = {
     **each("CastLike Dropout Identity Optional OptionalGetElement", 0, _unchanged),
     **each(" ".join(RESHAPES), 0, by_column),
     **each("DepthToSpace Pad ReverseSequence SpaceToDepth Tile Unique", 0, _shuffled),
-    **each("ArrayFeatureExtractor Compress GatherElements GatherND TopK Trilu", 0, _some),
+    **each("Compress GatherElements GatherND TopK Trilu", 0, _some),
     **each("ConcatFromSequence SequenceAt SplitToSequence", 0, _some),
     **each("ScatterElements ScatterND", 0, _some),
     **each("ScatterElements ScatterND", 2, _some),
@@ -137,7 +137,7 @@ PASSES: dict[Key, Pass] = {
     ("SequenceConstruct", ANY): _some,
     ("Expand", 0): by_column,
     ("Transpose", 0): _transposed,
-    ("Gather", 0): _gathered,
+    **each("ArrayFeatureExtractor Gather", 0, _gathered),
     ("Slice", 0): _sliced,
     ("Split", 0): _split,
     ("Concat", ANY): _joined,

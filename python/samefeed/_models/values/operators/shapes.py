@@ -53,7 +53,7 @@ def _filled(sizes: list[int | None], data: tuple[int, ...]) -> list[int | None]:
 
 
 def _expand(site: Site) -> Demand:
-    count, data = site.elements(1), site.shape(0)
+    count, data = site.length(1), site.shape(0)
     if not count or data is None:
         return unsolved(site, "shape")
     result = suited(site, max(count, len(data)))[-count:]
@@ -64,7 +64,7 @@ def _expand(site: Site) -> Demand:
 
 
 def _whole_result(site: Site) -> Demand:
-    return shaping(site, "shape", suited(site, site.elements(site.slot) or 1), least=0)
+    return shaping(site, "shape", suited(site, site.length(site.slot) or 1), least=0)
 
 
 def _repeats(site: Site) -> Demand:
@@ -116,7 +116,7 @@ def _new_sizes(site: Site) -> Demand:
 def _region(site: Site) -> Demand:
     if len(site.node.input) == 2:  # Version 10 has its scales here.
         return _scales(site)
-    half = (site.elements(1) or 0) // 2
+    half = (site.length(1) or 0) // 2
     return shaping(site, "region", [0] * half + [1] * half)
 
 
@@ -144,7 +144,7 @@ def _unpooled_shape(site: Site) -> Demand:
 
 def _folded(site: Site) -> Demand:
     """Col2Im's image and block must together explain both axes of its columns."""
-    count, data = site.elements(site.slot), site.sizes(0)
+    count, data = site.length(site.slot), site.sizes(0)
     if not count or data is None or len(data) != 3:
         return unsolved(site, "shape")
     result = result_like(site, count + 2)

@@ -31,8 +31,9 @@ def shaping(
         return Demand(reason, host=True)
     if None not in solved:
         return exactly(value, reason, legal=span(least), host=True)
+    floor = [min(size, 1) for size in value] if least == 0 else least  # Nothing is left empty.
     return exactly(
-        value, reason, Basis.GUESS, safe=span(least), legal=span(least), others=others, host=True
+        value, reason, Basis.GUESS, safe=span(floor), legal=span(least), others=others, host=True
     )
 
 

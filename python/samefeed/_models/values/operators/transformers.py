@@ -55,7 +55,7 @@ def _mask_or_lengths(site: Site) -> Demand | None:
     batch, keys = site.extent(0, 0), _keys_seen(site)
     if not batch or not keys:
         return None
-    ends = [keys] * batch
+    ends = [keys] * (1 if shape[0] == batch else batch)
     if shape[0] == 2 * batch:
         ends += [0] * batch
     elif shape[0] == 3 * batch + 2:
@@ -78,7 +78,7 @@ def _grouped_lengths(site: Site) -> Demand | None:
 
 
 def _cumulative(site: Site) -> Demand | None:
-    tokens, count = site.extent(0, 0), site.elements(site.slot)
+    tokens, count = site.extent(0, 0), site.length(site.slot)
     if tokens is None or count is None or count < 2:
         return None
     bounds = np.cumsum([0, *even_parts(tokens, count - 1)])
