@@ -13,7 +13,7 @@ CPP := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.c
 # One architecture builds several times faster than all. `CUDAARCHS=` builds all.
 export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90)
 
-.PHONY: run test test-faults test-integration lint bench gpu-check clean
+.PHONY: run test test-faults test-arm test-sanitizers test-integration lint bench gpu-check clean
 
 run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
@@ -24,6 +24,16 @@ test: $(VENV)/.built $(VENV)/.dev build/simde
 
 test-faults: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q -n 2 -m faults
+
+test-arm: $(VENV)/.built $(VENV)/.dev
+	@for tool in aarch64-linux-gnu-g++ clang++ qemu-aarch64; do command -v $$tool >/dev/null || \
+		{ echo "test-arm needs $$tool: install g++-aarch64-linux-gnu, clang and qemu-user"; exit 1; }; done
+	$(PYTEST) -q -n 2 --timeout 600 tests/test_arm.py
+
+test-sanitizers: $(VENV)/.built $(VENV)/.dev
+	@for library in libasan.so libubsan.so libtsan.so; do test -f "$$(g++ -print-file-name=$$library)" || \
+		{ echo "test-sanitizers needs g++ and its $$library"; exit 1; }; done
+	CXX=g++ $(PYTEST) -q -n 2 --timeout 600 tests/test_sanitizers.py
 
 # The wheel is built without CUDA, so that build is tested too.
 test-integration: $(VENV)/.tools
