@@ -104,7 +104,8 @@ def test_entropy_and_percentile_clip_it(output, method, count, outlier, row):
     rows = normal(count, 64)
     rows[row, 3] = outlier
     sf.calibrate(mlp(), rows, output, method, batch_size=4)
-    assert 2 < Quantized(output).threshold("x") < 6
+    result = Quantized(output)
+    assert 2 < result.threshold("x") < 6 and 2 < result.threshold("r") < 8
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -173,6 +174,16 @@ def test_inputs_that_the_data_lacks_are_generated_and_outputs_of_any_type_compar
     assert 0 < errors["y"].relative < 0.03 and 0 < errors["all"].relative < 0.03
     assert (errors["top"].relative, errors["top"].largest) == (0, None)
     assert errors["endless"].relative == 0
+
+
+def test_string_inputs(output):
+    body = "h = MatMul(x, w) n = Cast<to=1>(text) y = Add(h, n)"
+    model = build("float[batch, 64] x, string[batch, 1] text", body, "float y", w=normal(64, 8))
+    text = (np.arange(50) ** 2).astype(str)[:, None]
+    batches = [{"x": X[n : n + 8], "text": text[n : n + 8]} for n in range(0, 50, 8)]
+    done = sf.calibrate(model, {"x": X, "text": text}, output)
+    assert done == sf.calibrate(model, batches, output, force=True)
+    assert 0 < done.errors["y"].relative < 1e-3
 
 
 def test_a_batch_axis_that_is_not_the_first(output):

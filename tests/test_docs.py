@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/datasets.md", "docs/files.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/calibration.md", "docs/datasets.md", "docs/files.md"]
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samefeed import _binding, _capture
+from samefeed import _binding, _capture, _polygraphy
 from samefeed._blocks import Blocks
 from samefeed._device import CPU, Device
 from samefeed._dtypes import STRING, means_string, resolve
@@ -159,8 +159,11 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         make_all, finish = self._maker.make_all, self._finish
         if finish is None:
-            return self._loop(make_all)
-        return self._loop(lambda slots: map(finish, make_all(slots)))
+            batches = self._loop(make_all)
+        else:
+            batches = self._loop(lambda slots: map(finish, make_all(slots)))
+        device = self._maker.device
+        return batches if device == CPU else _polygraphy.handed_over(batches, self, device)
 
     def _loop(
         self, make_all: Callable[[Iterable[Slot]], Iterator[Any]], skipped: int = 0

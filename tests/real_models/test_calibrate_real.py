@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import warnings
+from pathlib import Path
+from pydoc_data.topics import topics
 
 import h5py
 import numpy as np
@@ -90,10 +92,8 @@ def test_a_planted_outlier(digits, tmp_path, method, outlier):
 
 def test_minilm_on_padded_text(tmp_path):
     vocabulary = hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
-    with open(vocabulary, encoding="utf-8") as file:
-        numbers = json.load(file)["model"]["vocab"]
-    from pydoc_data.topics import topics
-
+    numbers = json.loads(Path(vocabulary).read_bytes())["model"]["vocab"]
+    # English that every Python has.
     lines = " ".join(topics.values()).lower().split(". ")
     known = ([numbers[word] for word in line.split() if word in numbers] for line in lines)
     ids = np.zeros((160, 32), np.int64)
@@ -109,12 +109,11 @@ def test_minilm_on_padded_text(tmp_path):
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
     output = tmp_path / "int8.onnx"
-    for method, exclude, layers, most in [
-        ("minmax", [], 36, 0.5),
-        ("entropy", [], 36, 0.5),
-        ("percentile", [], 36, 0.5),
-        ("minmax", ["/encoder/layer.?/output/dense/*"], 30, 0.5),
-        ("percentile", ["/encoder/layer.?/output/dense/*"], 30, 0.5),
+    for method, exclude, layers, least_cosine in [
+        ("minmax", [], 36, 0.97),
+        ("entropy", [], 36, 0.93),
+        ("percentile", [], 36, 0.94),
+        ("minmax", ["/encoder/layer.?/output/dense/*"], 30, 0.99),
     ]:
         options = {"exclude": exclude, "batch_size": 16, "force": True}
         done = sf.calibrate(minilm(), used, output, method, **options)
@@ -122,7 +121,8 @@ def test_minilm_on_padded_text(tmp_path):
         error = relative_error(found, expected)
         cosine = (sentences(found) * sentences(expected)).sum(1).mean()
         print(f"{method} {exclude}: {done.errors}; unseen {error:.3f}, cosine {cosine:.4f}")
-        # TMP
+        assert len(done.layers) == layers and cosine > least_cosine
+        assert done.errors["last_hidden_state"].relative == pytest.approx(error, rel=0.25)
         # The mask is -3.4e38 where there is padding.
         assert max(result.threshold(n.input[0]) for n in result.of_kind("QuantizeLinear")) < 100
 

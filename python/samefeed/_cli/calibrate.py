@@ -18,7 +18,7 @@ from samefeed._cli.terminal import complain, progress, show, table
 from samefeed._errors import byte_count
 from samefeed._fitting import Fit
 from samefeed.calibration._calibrate import DEFAULT_PERCENTILE, Calibration, Settings, quantize
-from samefeed.calibration._data import random_fit
+from samefeed.calibration._data import TIMING_ONLY, random_fit
 from samefeed.calibration._ranges import METHODS
 
 HELP = "Quantize an ONNX model to INT8 for TensorRT, and measure the error."
@@ -94,7 +94,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         _show(report)
-    if not args.random:
+    if args.random:
+        complain("warning", TIMING_ONLY)
+    else:
         _advise(done)
     return 0
 

@@ -145,9 +145,8 @@ def quantize(
 
         fit = stack.enter_context(fitting)
         rows = Rows(fit, settings.steps, settings.seed, progress)
-        tensors = list(dict.fromkeys(layer.activation for layer in layers))
         percentile = settings.percentile or DEFAULT_PERCENTILE
-        ranges = find_ranges(model, tensors, rows, settings.method, percentile, workshop)
+        ranges = find_ranges(model, layers, rows, settings.method, percentile, workshop)
         layers = _with_a_range(layers, ranges)
         with progress("Quantizing", len(layers)) as advance:
             insert_qdq(model, layers, ranges, workshop, advance)

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from samefeed._sources import Arrays, Random, Source
 from samefeed._sources.base import Spec
 from samefeed._sources.computed import Computed
 from samefeed._sources.file import File
-from samefeed.calibration._batches import Steps, fixed_batches
+from samefeed.calibration._batches import Batch, Steps, fixed_batches
 from samefeed.calibration._spool import Spool
 
 TIMING_ONLY = (
@@ -31,7 +32,6 @@ TIMING_ONLY = (
 
 def random_fit(description: Description, steps: int) -> Fit:
     """No data: every input is generated."""
-    warnings.warn(TIMING_ONLY, stacklevel=2)
     samples = steps * description.batch_size
     return Fit(Random(description.fields), samples, description, {}, [], [], lambda numbers: {})
 
@@ -123,24 +123,38 @@ def _fit_batches(
     stack: ExitStack,
 ) -> Fit:
     """Each batch is one row, as in a file of saved batches."""
-    if isinstance(data, Feed) and data._schedule.order == "sequential":
-        epoch, data = data.epoch, Feed(_lean(data.source, stack), **data._options())
+    in_order = isinstance(data, Feed) and data._schedule.order == "sequential"
+    if in_order and (source := _lean(data.source, stack)) is not data.source:
+        epoch, data = data.epoch, Feed(source, **data._options())
         data.set_epoch(epoch)
     batches = fixed_batches(data, steps, pairs.keys_among)
     if isinstance(batches.full, Spool):
         stack.enter_context(closing(batches.full))
     last = None
     if batches.last is not None and all(array.size for array in batches.last.values()):
-        last = Arrays({name: array[None] for name, array in batches.last.items()})
+        last = _as_rows([batches.last])
     fit = fit_data(model, _as_rows(batches.full), fields=pairs.fields, last=last, **choices)
     return releasing_pages(fit, data.source) if isinstance(data, Feed) else fit
 
 
-def _as_rows(batches: Steps | Spool) -> Source:
-    specs = {name: Spec(array.shape, from_numpy(array.dtype)) for name, array in batches[0].items()}
+def _as_rows(batches: Steps | Spool | list[Batch]) -> Source:
+    specs = {}
+    for name, array in batches[0].items():
+        dtype = _widest(name, batches) if array.dtype.hasobject else array.dtype
+        specs[name] = Spec(array.shape, from_numpy(dtype))
 
     def stacked(numbers: Array) -> dict[str, Array]:
         read = [batches[number] for number in numbers.tolist()]
-        return {name: np.stack([batch[name] for batch in read]) for name in specs}
+        return {
+            name: np.array([batch[name] for batch in read], spec.dtype.numpy)
+            for name, spec in specs.items()
+        }
 
     return Computed(specs, stacked, Random({}))[: len(batches)]
+
+
+def _widest(name: str, batches: Steps | Spool | list[Batch]) -> np.dtype[Any]:
+    """A table's text has a fixed width."""
+    every = (batches[step][name].astype(str).dtype for step in range(len(batches)))
+    widest: np.dtype[Any] = reduce(np.promote_types, every)
+    return widest

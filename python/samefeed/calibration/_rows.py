@@ -78,7 +78,7 @@ class Rows:
         for step in self._steps("Reading", self._all, self._taken, 0):
             for name, fitted in self._fit.fitted.items():
                 array = step.inputs[name]
-                if array.size == 0:
+                if array.size == 0 or array.dtype.kind in "OSU":
                     continue
                 magnitudes = np.abs(array if array.dtype.kind == "f" else array.astype(np.float64))
                 at = int(magnitudes.argmax())  # which prefers NaN

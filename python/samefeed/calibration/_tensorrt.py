@@ -88,6 +88,7 @@ class _Calibrator:
         self._device = parse_device("cuda") if device == CPU else device
         self._step = 0
         self._held: list[View] = []  # TensorRT reads these until it asks for the next batch
+        self._scales: bytes | None = None  # likewise, since it gets only their address
         self._error: BaseException | None = None
 
     def get_batch_size(self) -> int:
@@ -110,13 +111,13 @@ class _Calibrator:
     def read_calibration_cache(self) -> bytes | None:
         if self._step == len(self._batches):  # a build starts by asking, so this is another one
             self._step = 0
+        self._scales = None
         try:
-            return None if self._cache is None else Path(self._cache).read_bytes() or None
-        except FileNotFoundError:
-            return None
+            if self._cache is not None and os.path.exists(self._cache):
+                self._scales = Path(self._cache).read_bytes() or None
         except OSError as error:
             self._keep(error)
-            return None
+        return self._scales
 
     def write_calibration_cache(self, cache: Any) -> None:
         if self._cache is None or self._error is not None:

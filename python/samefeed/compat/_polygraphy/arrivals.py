@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from samefeed._device import CPU
 from samefeed._dtypes import DTYPES, Array, from_numpy
+from samefeed._polygraphy import device_viewer
 from samefeed._sources.base import Name, Part, Spec, Work
 from samefeed._sources.columns import IN_ORDER, gather_plan
 from samefeed._sources.transfer import StagedPart
 from samefeed._targets import View, make_target
 from samefeed._targets.numpy import array_view
-from samefeed.compat._polygraphy.installed import device_viewer
 from samefeed.compat._polygraphy.items import target_for
 
 
