@@ -13,13 +13,13 @@ CPP := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.c
 # One architecture builds several times faster than all. `CUDAARCHS=` builds all.
 export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90)
 
-.PHONY: run test test-faults test-arm test-sanitizers test-integration lint bench gpu-check clean
+.PHONY: run test test-faults test-models test-arm test-sanitizers test-integration lint bench gpu-check clean
 
 run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
 
 test: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q $(PARALLEL) -m "not (faults or arm or sanitizers)"
+	$(PYTEST) -q $(PARALLEL) -m "not (faults or models or arm or sanitizers)"
 	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not faults"
 
 test-faults: $(VENV)/.built $(VENV)/.dev build/simde
@@ -34,6 +34,10 @@ test-sanitizers: $(VENV)/.built $(VENV)/.dev
 	@for library in libasan.so libubsan.so libtsan.so; do test -f "$$(g++ -print-file-name=$$library)" || \
 		{ echo "test-sanitizers needs g++ and its $$library"; exit 1; }; done
 	CXX=g++ $(PYTEST) -q -n 2 --timeout 600 tests/test_sanitizers.py
+
+test-models: $(VENV)/.built $(VENV)/.dev build/models
+	$(PIP) install -r tests/real_models/requirements-export.txt
+	$(PYTEST) -q $(PARALLEL) -m models tests/real_models
 
 # The wheel is built without CUDA, so that build is tested too.
 test-integration: $(VENV)/.tools
@@ -77,6 +81,10 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 $(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
 	$(PIP) install -r requirements-dev.txt
 	touch $@
+
+build/models: $(VENV)/.tools tests/real_models/requirements.txt
+	rm -rf $@
+	$(PIP) install --no-deps --target $@ -r tests/real_models/requirements.txt
 
 # Where the CPU lacks AVX-512, those kernels are tested through SIMDe.
 build/simde:
