@@ -58,7 +58,9 @@ def test_external_weights_are_never_opened(tmp_path):
 def test_ten_gigabytes_of_weights_are_neither_read_nor_tried(tmp_path):
     rows = 10 * 2**30 // 16
     model = build(
-        "int64[batch, sequence] ids", "e = Gather(table, ids) y = NonZero(e)", "int64[] y"
+        "int64[batch, sequence] ids",
+        "e = Gather(table, ids) z = NonZero(e) y = Mul(z, z)",
+        "int64[] y",
     )
     table = model.graph.initializer.add(name="table", dims=(rows, 4), data_type=TensorProto.FLOAT)
     table.data_location = TensorProto.EXTERNAL

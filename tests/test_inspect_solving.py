@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import samefeed as sf
-from onnx_models import build, run_unaided
+from onnx_models import build, run_unaided, session
 from samefeed._models import describe
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -176,6 +176,35 @@ CASES = {
         {"k": (2, 1, 400)},
         [(4, 16000)],
     ),
+    "a reversed sequence": (
+        "float[?, ?, 3] x, int64[?] n",
+        "y = ReverseSequence(x, n)",
+        {},
+        [(128, 4, 3), (4,)],
+    ),
+    "a sampling grid": (
+        "float[N, 1, 8, 8] x, float[N, 8, 8, ?] g",
+        "y = GridSample(x, g)",
+        {},
+        [(4, 1, 8, 8), (4, 8, 8, 2)],
+    ),
+    "a scale for each channel": (
+        "int8[N, ?, 8] x",
+        "y = DequantizeLinear(x, s)",
+        {"s": (6,)},
+        [(4, 6, 8)],
+    ),
+    "the largest 300": ("float[N, ?] x", "y, i = TopK(x, k)", {"k": ints(300)}, [(4, 300)]),
+    "branches whose constants share a name": (
+        "float[N, ?] x",
+        """always = Equal(i1, i1) y = If(always) <
+           then_branch = a () => (float[] p) {
+               k = Constant<value_ints = [0, 7]>() p = Reshape(x, k) },
+           else_branch = b () => (float[] q) {
+               k = Constant<value_ints = [0, 9]>() q = Reshape(x, k) }>""",
+        {},
+        [(4, 7)],
+    ),
     "no rank, but a convolution": (
         "float[] x",
         "y = Conv(x, k)",
@@ -202,6 +231,7 @@ def test_the_graph_settles(case):
         ("float[?, 8] x, float[2, ?, 128] state", [(4, 8), (2, 4, 128)]),
         ("float[batch, samples] audio", [(4, 16000)]),
         ("float[?, 1, ?] waveform, float[2, ?, 64] h", [(4, 1, 512), (2, 4, 64)]),
+        ("float[batch, 4, height, width] latents", [(4, 4, 64, 64)]),
         ("float[?, ?, ?] mel", [(4, 80, 400)]),
         ("float[batch, time, ?] fbank", [(4, 400, 80)]),
         (
@@ -219,6 +249,20 @@ def test_the_graph_settles(case):
 def test_conventions_size_what_no_operator_does(inputs, expected):
     found = describe(build(inputs), 4)
     assert [found.shape(name) for name in found.fields] == expected
+
+
+def test_the_body_of_a_loop_sizes_what_it_carries():
+    body = """y = Loop(i1, , x) <body = turn (int64 i, bool go, float[] a) => (bool on, float[] b) {
+        on = Identity(go) b = MatMul(a, w) }>"""
+    model = model_of("float[N, ?] x", body, w=(37, 37))
+    assert session(model).run(None, sf.Feed.for_model(model, 4)[0])[0].shape == (4, 37)
+
+
+def test_a_classical_model_counts_its_features():
+    body = "y = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0, 3.0], intercepts = [0.0]>(x)"
+    model = model_of("float[?, ?] x", body)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    assert run_unaided(model, 4) == [(4, 3)]
 
 
 def test_audio_follows_the_sample_rate_given():

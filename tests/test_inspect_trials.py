@@ -33,8 +33,8 @@ def product(features, declared="batch, row"):
 
 
 def endless():
-    body = """y = Loop(turns, , hidden) <body = turn (int64 i, bool go, float[] a) => (bool on, float[] b) {
-        on = Identity(go) b = Neg(a) }>"""
+    body = """y = Loop(turns, , hidden) <body = turn (int64 i, bool go, float[] a)
+        => (bool on, float[] b) { on = Identity(go) b = Neg(a) }>"""
     return hidden("batch, row", body, turns=np.array(2**62))
 
 

@@ -35,6 +35,12 @@ class Graph:
             for slot, name in enumerate(node.input):
                 if name:
                     self._uses[name].append(Use(node, slot))
+        self._owners = {
+            parameter.name: node
+            for node in self.nodes
+            for attribute in node.attribute
+            for parameter in attribute.g.input
+        }
         self._constants = dict(_constant_shapes(model.graph))
 
     def uses(self, tensor: str) -> list[Use]:
@@ -56,7 +62,8 @@ class Graph:
             results = (output.name for body in bodies for output in body.output)
             for name in {*current.input, *results} - seen:
                 seen.add(name)
-                pending += [self._producers[name]] if name in self._producers else []
+                maker = self._producers.get(name, self._owners.get(name))
+                pending += [] if maker is None else [maker]
         return seen - self._producers.keys()
 
     def stored_bytes(self) -> int:

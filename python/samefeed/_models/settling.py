@@ -6,25 +6,23 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from samefeed._field import Field
 from samefeed._models import advice
-from samefeed._models.conventions import Role, is_called
+from samefeed._models.conventions import Role
 from samefeed._models.flow import Misfit, walk
+from samefeed._models.known import KnownValues, constants_in
 from samefeed._models.loading import Model
 from samefeed._models.shapes.guesses import Changes, Guess, Sizes, likely_sizes
 from samefeed._models.shapes.repair import Repairer
 from samefeed._models.signature import Dynamic, Input
 from samefeed._models.trials import Refusal, Skipped, TrialRunner
 from samefeed._models.values import Choice, choose_values
-from samefeed._values import Constant, Values
+from samefeed._values import Values
 
 MOST_TRIALS = 24
-_STEERING = {"Cast", "Equal", "Greater", "GreaterOrEqual", "If", "Less", "LessOrEqual", "Not"}
 _BY_TRIAL = "found by a trial run"
 
 
@@ -56,13 +54,18 @@ class _Settler:
         self._model, self._sizes, self._graph = model, sizes, model.graph
         self._inputs, self._request = sizes.survey.inputs, sizes.request
         self._first = self._with_values({})
+        self._known = KnownValues(self._graph, sizes, self._first.choices)
         self._repairer = Repairer(self._graph, sizes, self._known)
         self._free = [dim for dim in sizes.open if dim != sizes.batch_dim]
         self._batch = [dim for dim in sizes.open if dim == sizes.batch_dim]
 
     def settle(self) -> Settled:
         settled = self._first
-        found = walk(self._graph, self._sizes.shapes({}), self._all_known(settled))
+        found = walk(
+            self._graph,
+            self._sizes.shapes({}),
+            self._known.with_all(settled.changes, settled.choices),
+        )
         if found.misfits or self._overruns_a_table():
             changes, misfit = self._repair()
             blame = misfit and advice.blame_caller(
@@ -71,7 +74,11 @@ class _Settler:
             settled = self._with_values(self._as_asked(changes) if misfit else changes)
             if blame:
                 return replace(settled, warnings=[blame])
-            found = walk(self._graph, self._sizes.shapes(settled.changes), self._all_known(settled))
+            found = walk(
+                self._graph,
+                self._sizes.shapes(settled.changes),
+                self._known.with_all(settled.changes, settled.choices),
+            )
 
         if any(choice.warning for choice in settled.choices.values()):
             return settled  # The caller's values would fail any trial.
@@ -193,7 +200,7 @@ class _Settler:
                 if c.reason == _BY_TRIAL and c.values
             }
             are_scalars = all(
-                np.size(value) == 1 for value in _constants(self._request.values).values()
+                np.size(value) == 1 for value in constants_in(self._request.values).values()
             )
             if are_scalars and not self._repairer.walk(pair).misfits:
                 settled = self._with_values(pair, tried)
@@ -209,49 +216,3 @@ class _Settler:
         given = {**self._request.values, **(tried or {})}
         shapes = self._sizes.shapes(changes)
         return Settled(changes, choose_values(self._graph, self._inputs, shapes, given))
-
-    def _all_known(self, settled: Settled) -> dict[str, Any]:
-        chosen = {name: choice.values for name, choice in settled.choices.items()}
-        return _constants(chosen) | self._known(settled.changes)
-
-    def _known(self, changes: Changes) -> dict[str, Any]:
-        """Return the values that hold for any sizes, and the last position that these reach."""
-        pasts = self._sizes.survey.with_role(Role.PAST)
-        past = self._sizes.size(pasts[0], changes) if pasts else 0
-        positions = {
-            source.name: past + self._sizes.size(source.dims[-1], changes) - 1
-            for source in self._positions
-            if source.dims
-        }
-        return positions | self._steady
-
-    @cached_property
-    def _positions(self) -> list[Input]:
-        return [
-            source
-            for source in self._inputs
-            if source.name not in self._request.values
-            and source.dtype.kind in "iu"
-            and is_called(source, r"\b(position|pos) ids$|\bcache position$")
-        ]
-
-    @cached_property
-    def _steady(self) -> dict[str, Any]:
-        """The caller's constants, masks and switches. Other constants were solved from sizes."""
-        constants = _constants({name: each.values for name, each in self._first.choices.items()})
-
-        def is_steady(source: Input) -> bool:
-            users = {use.node.op_type for use in self._graph.uses(source.name)}
-            is_switch = source.dtype.kind == "b" or bool(users - {"Cast"} and users <= _STEERING)
-            is_uniform = np.size(constants[source.name]) == 1 and source not in self._positions
-            return source.name in self._request.values or (
-                is_uniform and (is_switch or len(source.dims or ()) > 1)
-            )
-
-        return {
-            s.name: constants[s.name] for s in self._inputs if s.name in constants and is_steady(s)
-        }
-
-
-def _constants(chosen: Mapping[str, Values | None]) -> dict[str, Any]:
-    return {name: each.value for name, each in chosen.items() if isinstance(each, Constant)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from onnx import NodeProto
 
 Shape = tuple[int | None, ...]
+# What a node that breaks its own specification can raise. The runtime will say what is wrong.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Tensor(NamedTuple):
@@ -34,6 +37,15 @@ class Tensor(NamedTuple):
 UNKNOWN = Tensor()
 
 
+class Body(NamedTuple):
+    """A subgraph, with the names of its inputs and outputs."""
+
+    operators: list[Operator]
+    constants: dict[str, Tensor]
+    parameters: list[str]
+    results: list[str]
+
+
 class Operator:
     """A node, read once: protobuf's fields are slow to reach. `place` is its rank in the walk."""
 
@@ -45,7 +57,7 @@ class Operator:
         self.inputs = list(node.input)
         self.outputs = list(node.output)
         self.has_fixed_operand = has_fixed_operand
-        self.branches: list[tuple[list[Operator], list[str]]] = []
+        self.bodies: list[Body] = []
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -130,6 +142,17 @@ class Step:
         if not self.demand(self.size(slot, axis), needed, wording):
             self.resize(slot, axis, needed)
 
+    def require_at_least(self, axis: int, least: int) -> None:
+        """Demand a least size of an axis of the first input."""
+        size = self.size(0, axis)
+        wording = f"needs at least {{needed}} along axis {axis}, not {{got}}"
+        if not self.demand(size, least, wording, (size or 0) >= least):
+            self.resize(0, axis, least)
+
+    def require_multiple(self, axis: int, factor: int) -> None:
+        size = self.size(0, axis)
+        self.require_size(0, axis, size and -(-size // factor) * factor)
+
     def require_rank(self, slot: int, needed: int, or_more: bool = False) -> bool:
         shape = self.tensor(slot).shape
         rank = None if shape is None else len(shape)
@@ -140,3 +163,6 @@ class Step:
         shape = list(self.shape(slot))
         shape[axis] = size
         self.inputs[slot] = Tensor(self.inputs[slot].element, tuple(shape))
+
+
+Check = Callable[[Step], None]

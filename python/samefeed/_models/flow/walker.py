@@ -13,20 +13,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samefeed._extras import require
-from samefeed._models.flow.checks import CHECKS
+from samefeed._models.flow.checks import CHECKS, is_fully_checked
 from samefeed._models.flow.folding import is_small, with_value
-from samefeed._models.flow.outputs import Inference, domain_of
-from samefeed._models.flow.step import UNKNOWN, Misfit, Operator, Shape, Step, Tensor
-from samefeed._models.graph import Graph, operand
+from samefeed._models.flow.outputs import Inference
+from samefeed._models.flow.program import Program
+from samefeed._models.flow.step import (
+    MALFORMED,
+    UNKNOWN,
+    Body,
+    Misfit,
+    Operator,
+    Shape,
+    Step,
+    Tensor,
+)
+from samefeed._models.graph import Graph
 from samefeed._models.signature import tensor_type
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+    from onnx import ModelProto
 
-# What a node that breaks its own specification can raise. The runtime will say what is wrong.
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 # These take any shape, so nothing is missed if theirs is not known.
 _UNDEMANDING = {"Cast", "Identity", "Relu", "Shape", "Sigmoid", "Softmax", "Tanh", "Unsqueeze"}
+_INT64, _BOOL = 7, 9
+Watch = Callable[[Step], None] | None
 _WALKERS: WeakKeyDictionary[Graph, _Walker] = WeakKeyDictionary()
 
 
@@ -57,7 +67,7 @@ def walk(
     shapes: Mapping[str, Shape | None],
     known: Mapping[str, Any] | None = None,
     until: Operator | None = None,
-    watch: Callable[[Step], None] | None = None,
+    watch: Watch = None,
 ) -> Walk:
     """Work out the shape of every tensor, or of those made up to the operator `until`.
 
@@ -73,48 +83,47 @@ class _Walker:
     def __init__(self, model: ModelProto) -> None:
         self._elements = {each.name: tensor_type(each.type).elem_type for each in model.graph.input}
         self._infer = Inference()
-        self._opsets = {domain_of(each.domain): each.version for each in model.opset_import}
-        self._constants: dict[str, Tensor] = {}
-        self._places = itertools.count()
-        self._operators = self._prepare(model.graph)
+        self._program = Program(model)
 
     def walk(
         self,
         shapes: Mapping[str, Shape | None],
         values: Mapping[str, Any],
         until: Operator | None,
-        watch: Callable[[Step], None] | None,
+        watch: Watch,
     ) -> Walk:
-        walk = Walk(dict(self._constants))
+        walk = Walk(dict(self._program.constants))
         to_numpy = require("onnx").helper.tensor_dtype_to_np_dtype
         with np.errstate(all="ignore"):
             for name, element in self._elements.items():
-                if name in self._constants:
+                if name in self._program.main.constants:
                     continue
                 shape = shapes.get(name)
                 tensor = walk.tensors[name] = Tensor(element, shape)
                 if name in values and is_small(tensor):
-                    with contextlib.suppress(*_MALFORMED):
+                    with contextlib.suppress(*MALFORMED):
                         array = np.asarray(values[name]).astype(to_numpy(tensor.element))
                         whole = tuple(size or 0 for size in shape or ())
                         walk.tensors[name] = tensor._replace(value=np.broadcast_to(array, whole))
-            self._visit(self._operators, walk, until, watch)
+            self._visit(self._program.main, walk, until, watch)
         return walk
 
     def _visit(
         self,
-        operators: list[Operator],
+        body: Body,
         walk: Walk,
         until: Operator | None,
-        watch: Callable[[Step], None] | None,
+        watch: Watch,
     ) -> None:
-        for operator in operators:
+        walk.tensors |= body.constants
+        for operator in body.operators:
             if until is not None and operator.place > until.place:
                 return
             walk.steps += 1
             step = Step(operator, [walk.tensors.get(name, UNKNOWN) for name in operator.inputs])
-            if operator.branches:
-                outputs = self._branch(step, walk, until, watch)
+            if operator.bodies:
+                enter = self._branch if operator.type == "If" else self._repeat
+                outputs = enter(step, walk, until, watch)
             else:
                 outputs = self._apply(step, walk)
                 if watch is not None:
@@ -125,7 +134,7 @@ class _Walker:
 
     def _apply(self, step: Step, walk: Walk) -> list[Tensor]:
         operator, outputs = step.operator, []
-        with contextlib.suppress(*_MALFORMED):
+        with contextlib.suppress(*MALFORMED):
             if check := CHECKS.get(operator.type):
                 check(step)
             outputs = self._infer(step)
@@ -133,24 +142,24 @@ class _Walker:
         walk.misfits += step.misfits
         if walk.unchecked is None and operator.type not in _UNDEMANDING:
             given = [each for slot, each in enumerate(step.inputs) if step.has(slot)]
-            if not outputs or any(each.elements is None for each in (*given, outputs[0])):
+            is_seen = all(each.elements is not None for each in given)
+            is_seen &= bool(outputs) or operator.type in CHECKS
+            if not is_seen or not is_fully_checked(step):
                 walk.unchecked = operator
         return outputs
 
-    def _branch(
-        self, step: Step, walk: Walk, until: Operator | None, watch: Callable[[Step], None] | None
-    ) -> list[Tensor]:
-        condition, branches = step.tensor(0).value, step.operator.branches
+    def _branch(self, step: Step, walk: Walk, until: Operator | None, watch: Watch) -> list[Tensor]:
+        condition, branches = step.tensor(0).value, step.operator.bodies
         if condition is not None and condition.size == 1:
-            operators, names = branches[0 if condition.item() else 1]
-            self._visit(operators, walk, until, watch)
-            return [walk.tensors.get(name, UNKNOWN) for name in names]
+            body = branches[0 if condition.item() else 1]
+            self._visit(body, walk, until, watch)
+            return [walk.tensors.get(name, UNKNOWN) for name in body.results]
         results = []
-        for operators, names in branches:
+        for body in branches:
             doubtful = Walk(walk.tensors)
-            self._visit(operators, doubtful, until, watch)
+            self._visit(body, doubtful, until, watch)
             walk.steps += doubtful.steps
-            results.append([walk.tensors.get(name, UNKNOWN) for name in names])
+            results.append([walk.tensors.get(name, UNKNOWN) for name in body.results])
             if doubtful.misfits or doubtful.unchecked:
                 walk.unchecked = walk.unchecked or step.operator
         return [
@@ -158,42 +167,31 @@ class _Walker:
             for a, b in zip(*results, strict=False)
         ]
 
-    def _prepare(self, graph: GraphProto) -> list[Operator]:
-        for tensor in graph.initializer:
-            self._constants[tensor.name] = _stored(tensor)
-        for sparse in graph.sparse_initializer:
-            self._constants[sparse.values.name] = Tensor(sparse.values.data_type, (*sparse.dims,))
-        operators = []
-        for node in graph.node:
-            if node.op_type == "Constant" and node.output and node.attribute:
-                self._constants[node.output[0]] = _constant(node)
-                continue
-            fixed = operand(node, 1) in self._constants
-            opset = self._opsets.get(domain_of(node.domain), 1)
-            operators.append(operator := Operator(node, opset, next(self._places), fixed))
-            bodies = {each.name: each.g for each in node.attribute if each.name.endswith("_branch")}
-            if node.op_type == "If" and bodies.keys() == {"then_branch", "else_branch"}:
-                operator.branches = [
-                    (self._prepare(body), [output.name for output in body.output])
-                    for body in (bodies["then_branch"], bodies["else_branch"])
-                ]
-        return operators
+    def _repeat(self, step: Step, walk: Walk, until: Operator | None, watch: Watch) -> list[Tensor]:
+        """Check the first turn of a Loop or a Scan. Later turns may differ."""
+        body = step.operator.bodies[0]
+        results = body.results
+        walk.unchecked = walk.unchecked or step.operator
+        if step.operator.type == "Loop":
+            carried, results = step.inputs[2:], results[1:]
+            arguments = [Tensor(_INT64, ()), Tensor(_BOOL, ()), *carried]
+        else:
+            count = step.attribute("num_scan_inputs", 1)
+            axes = step.attribute("scan_input_axes") or [0] * count
+            carried, scanned = step.inputs[:-count], step.inputs[-count:]
+            arguments = [*carried, *map(_without_axis, scanned, axes)]
+            if watch is not None:
+                watch(step)
+        for name, argument in zip(body.parameters, arguments, strict=False):
+            walk.tensors[name] = Tensor(argument.element, argument.shape)
+        self._visit(body, walk, until, watch)
+        return [
+            Tensor(before.element, before.shape if walk.shape(name) == before.shape else None)
+            for before, name in zip(carried, results, strict=False)
+        ]
 
 
-def _stored(stored: TensorProto) -> Tensor:
-    tensor = Tensor(stored.data_type, tuple(stored.dims))
-    if is_small(tensor) and stored.data_location != stored.EXTERNAL:
-        with contextlib.suppress(*_MALFORMED):
-            return tensor._replace(value=require("onnx").numpy_helper.to_array(stored))
-    return tensor
-
-
-def _constant(node: NodeProto) -> Tensor:
-    onnx, attribute = require("onnx"), node.attribute[0]
-    if attribute.name == "value":
-        return _stored(attribute.t)
-    if attribute.name.startswith(("value_int", "value_float")):
-        dtype = np.int64 if "int" in attribute.name else np.float32
-        array = np.array(onnx.helper.get_attribute_value(attribute), dtype)
-        return _stored(onnx.numpy_helper.from_array(array))
-    return UNKNOWN
+def _without_axis(tensor: Tensor, axis: int) -> Tensor:
+    shape = tensor.shape or ()
+    kept = tuple(size for i, size in enumerate(shape) if axis not in (i, i - len(shape)))
+    return Tensor(tensor.element, kept if shape else None)

@@ -30,6 +30,7 @@ USUAL: dict[Role | None, tuple[str, tuple[int, ...]]] = {
     Role.TOKENS: ("a usual length", _LENGTHS),
 }
 _TEXT_LINE_HEIGHT, _TEXT_LINE_WIDTH = 64, 320
+_LATENT_PIXELS = 64
 _CHUNK_MILLISECONDS = 32
 
 
@@ -66,6 +67,7 @@ class Sizes:
             self._caches(graph),
             _formulas(survey),
             _twins(survey, request),
+            _latents(survey),
             self._text_lines(),
             self._audio(),
             ((dim, _usual(survey.role(dim))) for dim in survey.leaders),
@@ -205,6 +207,14 @@ def _given(survey: Survey, request: Request) -> _Guesses:
         if source.name in request.shapes:
             for axis, dim in source.dynamic_axes():
                 yield dim, Guess(request.shapes[source.name][axis], f"as in {source.name}")
+
+
+def _latents(survey: Survey) -> _Guesses:
+    for source in survey.inputs:
+        if is_called(source, r"\blatents?\b|^sample$"):
+            for _, dim in source.dynamic_axes():
+                if survey.role(dim) is Role.PIXELS:
+                    yield dim, Guess(_LATENT_PIXELS, "a usual size of latent image")
 
 
 def _formulas(survey: Survey) -> _Guesses:

@@ -131,6 +131,14 @@ class _Probe:
             and step.attribute("axis") in (None, -1, len(shape) - 1)
         ):
             yield from self._exactly(shape[-1:], [Role.TOKENS])
+        elif kind == "ReverseSequence":
+            yield from self._exactly([step.size(0, step.attribute("time_axis", 0))], [Role.TOKENS])
+            yield from self._exactly([step.size(0, step.attribute("batch_axis", 1))], [Role.BATCH])
+        elif kind == "Scan":
+            axis = (step.attribute("scan_input_axes") or [0])[-1]
+            yield from self._exactly([step.size(len(step.inputs) - 1, axis)], [Role.TOKENS])
+        elif kind == "GridSample":
+            yield from self._exactly(step.shape(1)[1:-1], [Role.PIXELS] * 2)
         elif kind == "STFT":
             yield from self._padded(shape[1:2], [Role.SAMPLES])
         elif kind in _CONVOLUTIONS and len(shape) > 2:

@@ -26,7 +26,7 @@ _START = (
     "import sys; sys.path[:] = sys.argv[1:]; import samefeed._models.trials.child as c; c.serve()"
 )
 _NODE = re.compile(r"while running (\S+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
-_SOURCE_PLACE = re.compile(r"^\S+:\d+ .*?\)( const)?( \[with .*?\])? ")
+_SOURCE_PLACE = re.compile(r"^/\S+:\d+ .*?\)( const)?( \[with .*?\])? |^\w+\.(h|cc):\d+ \w+ ")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate|MemoryError|Integer overflow")
 
 

@@ -1,0 +1,155 @@
+"""What operators demand that combine, cut, move and index tensors."""
+
+from __future__ import annotations
+
+from samefeed._models.flow.step import Check, Step
+
+
+def broadcast(step: Step, slots: range | None = None, skip: int = 0) -> None:
+    if step.attribute("broadcast"):  # Before opset 7, axes did not line up from the right.
+        return
+    shapes = {slot: step.shape(slot) for slot in slots or range(len(step.inputs))}
+    for axis in range(-max(map(len, shapes.values())), -skip):
+        sizes = {slot: shape[axis] for slot, shape in shapes.items() if len(shape) >= -axis}
+        wide = {slot: size for slot, size in sizes.items() if size is not None and size != 1}
+        first, *others = [*wide.values()] or [1]
+        other = next((size for size in others if size != first), first)
+        if not step.demand(first, other, "cannot broadcast {got} against {needed}"):
+            for slot in wide:
+                step.resize(slot, axis, max(wide.values()))
+
+
+def _concat(step: Step) -> None:
+    rank = len(step.shape(0))
+    # Runtimes pass over the empty vector with which exporters start a cache.
+    if not rank or (0,) in (tensor.shape for tensor in step.inputs):
+        return
+    for slot in range(1, len(step.inputs)):
+        if step.require_rank(slot, rank):
+            for axis in range(rank):
+                if axis != step.attribute("axis", 1) % rank:
+                    step.require_size(slot, axis, step.size(0, axis))
+
+
+def _gather(step: Step) -> None:
+    indices, rows = step.tensor(1).value, step.size(0, step.attribute("axis", 0))
+    if indices is not None and indices.size and rows is not None:
+        reach = max(int(indices.max()) + 1, -int(indices.min()))
+        step.demand(reach, rows, "reads {got} rows of {needed}", reach <= rows)
+
+
+def _squeeze(step: Step) -> None:
+    for axis in step.ints(1, "axes") or ():
+        step.require_size(0, axis, 1)
+
+
+def _split(step: Step) -> None:
+    axis = step.attribute("axis", 0)
+    if parts := step.ints(1, "split"):
+        step.require_size(0, axis, sum(parts))
+    elif not step.has(1) and not step.attribute("num_outputs"):
+        step.require_multiple(axis, len(step.operator.outputs))
+
+
+def _space_to_depth(step: Step) -> None:
+    if step.require_rank(0, 4):
+        for axis in (2, 3):
+            step.require_multiple(axis, step.attribute("blocksize"))
+
+
+def _depth_to_space(step: Step) -> None:
+    if step.require_rank(0, 4):
+        step.require_multiple(1, step.attribute("blocksize") ** 2)
+
+
+def _transpose(step: Step) -> None:
+    if order := step.attribute("perm"):
+        step.require_rank(0, len(order))
+
+
+def _pad(step: Step) -> None:
+    pads = step.ints(1, "pads")
+    if pads and not step.has(3) and step.require_rank(0, rank := len(pads) // 2):
+        for axis in range(rank if step.attribute("mode") == b"reflect" else 0):
+            step.require_at_least(axis, max(pads[axis], pads[axis + rank]) + 1)
+
+
+def _top_k(step: Step) -> None:
+    for count in step.ints(1) or [step.attribute("k", 0)]:
+        step.require_at_least(step.attribute("axis", -1), count)
+
+
+def _einsum(step: Step) -> None:
+    sizes: dict[str, int] = {}
+    terms = step.attribute("equation").decode().replace(" ", "").partition("->")[0].split(",")
+    for slot, term in enumerate(terms):
+        if "." not in term and step.require_rank(slot, len(term)):
+            for axis, (letter, size) in enumerate(zip(term, step.shape(slot), strict=False)):
+                if size is not None and size != 1:
+                    step.require_size(slot, axis, sizes.setdefault(letter, size))
+
+
+def _same_rows(step: Step) -> None:
+    """Scores and their labels, or an image and its sampling grid."""
+    step.require_size(1, 0, step.size(0, 0), "rows")
+
+
+def _grid_sample(step: Step) -> None:
+    _same_rows(step)
+    step.require_size(1, -1, len(step.shape(1)) - 2, "coordinates")
+
+
+def _regions(step: Step) -> None:
+    step.require_size(1, 1, 4, "coordinates")
+    step.require_size(2, 0, step.size(1, 0), "regions")
+
+
+def _suppression(step: Step) -> None:
+    _same_rows(step)
+    step.require_size(0, 2, 4, "coordinates")
+    step.require_size(1, 2, step.size(0, 1), "boxes")
+
+
+def _scatter_elements(step: Step) -> None:
+    for axis in range(len(step.shape(1))):
+        step.require_size(2, axis, step.size(1, axis))
+        if axis != step.attribute("axis", 0) % len(step.shape(1)):
+            step.require_at_least(axis, step.size(1, axis) or 0)
+
+
+def _gather_elements(step: Step) -> None:
+    _gather(step)
+    for axis in range(len(step.shape(1))):
+        if axis != step.attribute("axis", 0) % len(step.shape(1)):
+            step.require_at_least(axis, step.size(1, axis) or 0)
+
+
+def _reverse_sequence(step: Step) -> None:
+    step.require_size(1, 0, step.size(0, step.attribute("batch_axis", 1)), "sequence lengths")
+
+
+_ELEMENTWISE = (
+    "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater",
+    "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "PRelu",
+    "Pow", "Sub", "Sum", "Where", "Xor",
+)  # fmt: skip
+CHECKS: dict[str, Check] = {
+    **dict.fromkeys(_ELEMENTWISE, broadcast),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), _same_rows),
+    **dict.fromkeys(("Scatter", "ScatterElements"), _scatter_elements),
+    "Concat": _concat,
+    "DepthToSpace": _depth_to_space,
+    "Einsum": _einsum,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GridSample": _grid_sample,
+    "NonMaxSuppression": _suppression,
+    "Pad": _pad,
+    "ReverseSequence": _reverse_sequence,
+    "RoiAlign": _regions,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "TopK": _top_k,
+    "Transpose": _transpose,
+}
