@@ -66,11 +66,10 @@ def test_every_form_of_the_same_rows_gives_the_same_model(tmp_path, output, kind
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("batch", ["batch", 4])
-@pytest.mark.parametrize("as_feed", [False, True])
-def test_fourteen_rows_in_fours_are_all_used_and_none_twice(output, fed, method, batch, as_feed):
+@pytest.mark.parametrize(("batch", "last"), [("n", None), (4, None), ("n", "wrap"), (4, "short")])
+def test_fourteen_rows_in_fours_are_all_used_and_none_twice(output, fed, method, batch, last):
     data = sf.Arrays({"x": X[:14]})
-    data = sf.Feed(data, 4, order="shuffle") if as_feed else data
+    data = sf.Feed(data, 4, order="shuffle", last=last) if last else data
     done = sf.calibrate(mlp(batch), data, output, method, batch_size=4)
     assert (done.rows, done.rows_aside) == (len(fed["calibrated"]), len(fed["checked"])) == (13, 1)
     assert fed["calibrated"] | fed["checked"] == {row.tobytes() for row in X[:14]}

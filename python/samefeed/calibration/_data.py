@@ -123,10 +123,8 @@ def _fit_batches(
     stack: ExitStack,
 ) -> Fit:
     """Each batch is one row, as in a file of saved batches."""
-    in_order = isinstance(data, Feed) and data._schedule.order == "sequential"
-    if in_order and (source := _lean(data.source, stack)) is not data.source:
-        epoch, data = data.epoch, Feed(source, **data._options())
-        data.set_epoch(epoch)
+    if isinstance(data, Feed):
+        data = _for_one_pass(data, stack)
     batches = fixed_batches(data, steps, pairs.keys_among)
     if isinstance(batches.full, Spool):
         stack.enter_context(closing(batches.full))
@@ -135,6 +133,18 @@ def _fit_batches(
         last = _as_rows([batches.last])
     fit = fit_data(model, _as_rows(batches.full), fields=pairs.fields, last=last, **choices)
     return releasing_pages(fit, data.source) if isinstance(data, Feed) else fit
+
+
+def _for_one_pass(feed: Feed, stack: ExitStack) -> Feed:
+    """A twin at the same epoch. It never wraps: a row kept aside would be calibrated on too."""
+    options = feed._options()
+    if options["last"] == "wrap" and options["transform"] is None:
+        options["last"] = "short"
+    twin = Feed(
+        _lean(feed.source, stack) if options["order"] == "sequential" else feed.source, **options
+    )
+    twin.set_epoch(feed.epoch)
+    return twin
 
 
 def _as_rows(batches: Steps | Spool | list[Batch]) -> Source:
