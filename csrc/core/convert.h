@@ -7,6 +7,20 @@
 
 namespace samefeed {
 
+// Clang's Arm vector code takes a 64-bit integer to float32 through a double, rounding twice.
+#if defined(__clang__) && defined(__aarch64__)
+constexpr bool kRoundsTwice = true;
+#else
+constexpr bool kRoundsTwice = false;
+#endif
+
+// Past 2^53 the low bits fold into one, so that the step to double is exact.
+template <class Whole>
+SF_INLINE double sticky_double(Whole value) {
+  const bool huge = fabs(double(value)) >= 0x1p53;
+  return double(huge && (value & 0x7ff) ? (value & ~Whole(0x7ff)) | 0x800 : value);
+}
+
 // Rounds to odd: a float32 from which a narrower format rounds as it would from `value` itself.
 template <class Value>
 SF_INLINE float sticky_float(Value value) {
@@ -20,9 +34,7 @@ SF_INLINE float sticky_float(Value value) {
   } else if constexpr (sizeof(Value) == 4) {
     return sticky_float(double(value));
   } else {
-    // Past 2^53 the low bits fold into one, so that the step to double is exact.
-    const bool huge = fabs(double(value)) >= 0x1p53;
-    return sticky_float(double(huge && (value & 0x7ff) ? (value & ~Value(0x7ff)) | 0x800 : value));
+    return sticky_float(sticky_double(value));
   }
 }
 
@@ -45,6 +57,9 @@ SF_INLINE typename To::Bits convert(Value value) {
   } else if constexpr (!std::is_same_v<Bits, typename To::Value>) {
     return To::encode_any(sticky_float(value));
   } else if constexpr (std::is_integral_v<Value>) {
+    if constexpr (kRoundsTwice && sizeof(Value) == 8 && std::is_same_v<Bits, float>) {
+      return float(sticky_double(value));
+    }
     return Bits(value);
   } else if constexpr (std::is_integral_v<Bits>) {
     return truncate<Bits>(value);

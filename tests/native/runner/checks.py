@@ -114,7 +114,7 @@ def conversions(runner, sources=dtypes.ALL):
     for dtype in sources:
         values = hard_values(dtype)
         columns, slot = [(values, to) for to in dtypes.ALL], (0, values.size, 0, 0)
-        _check_gather(runner, columns, Order(rows=values.size), slot, np.s_[:])
+        _check_gather(runner, columns, Order(rows=values.size), slot, np.s_[:], lead=3)
 
 
 def a_callers_float_mode(runner):
@@ -141,7 +141,9 @@ def row_orders(runner):
         for isa in runner.each_isa():
             assert_same_bytes(runner.rows(order, slot), expected, f"{order} on {isa}")
 
-    for n, kind in product((1, 2, 257, 1000, 2**32 + 5, 2**62), ("shuffle", "windows")):
+    # Near 2^32 rows, a side of the permutation outgrows 16 bits.
+    sizes = (1, 2, 257, 1000, 2**32 - 2**16, 2**32, 2**32 + 5, 2**33 + 1, 2**62)
+    for n, kind in product(sizes, ("shuffle", "windows")):
         size = min(n, 601)
         step = orders.steps(n, size) - 1
         expected = orders.rows(n, size, step, order=kind, last="wrap", seed=SEED, epoch=3)
