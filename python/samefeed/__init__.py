@@ -3,21 +3,59 @@
 A batch is a pure function of (seed, step), with the same bytes on every CPU and GPU.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from samefeed import _machine
 from samefeed._blocks import Blocks
-from samefeed._export import export
 from samefeed._feed import Feed
 from samefeed._field import Field
 from samefeed._fill import fill
 from samefeed._machine import build_info, set_num_threads
-from samefeed._models import inspect
-from samefeed._sources import Arrays, Random, open
-from samefeed._tf_data import to_tf_dataset
+from samefeed._sources import Arrays, Random
 from samefeed._values import Bernoulli, Constant, Integers, Normal, Prefix, Uniform
-from samefeed.calibration import CalibrationReader, calibrate
-from samefeed.compat.neural_compressor import BaseDataLoader, DummyDataset, DummyDatasetV2
-from samefeed.compat.onnxcustom import OrtDataLoader
-from samefeed.compat.polygraphy import DataLoader, StreamingDataLoader
+
+# Loaded on first use, so that the import stays quick: each name, and its module.
+_LAZY = {
+    "BaseDataLoader": "compat.neural_compressor",
+    "CalibrationReader": "calibration",
+    "DataLoader": "compat.polygraphy",
+    "DummyDataset": "compat.neural_compressor",
+    "DummyDatasetV2": "compat.neural_compressor",
+    "OrtDataLoader": "compat.onnxcustom",
+    "StreamingDataLoader": "compat.polygraphy",
+    "calibrate": "calibration",
+    "export": "_export",
+    "inspect": "_models",
+    "open": "_sources.file",
+    "to_tf_dataset": "_tf_data",
+}
+_PACKAGES = ("calibration", "compat")
+
+if _typing.TYPE_CHECKING:
+    from samefeed import calibration as calibration
+    from samefeed import compat as compat
+    from samefeed._export import export
+    from samefeed._models import inspect
+    from samefeed._sources.file import open
+    from samefeed._tf_data import to_tf_dataset
+    from samefeed.calibration import CalibrationReader, calibrate
+    from samefeed.compat.neural_compressor import BaseDataLoader, DummyDataset, DummyDatasetV2
+    from samefeed.compat.onnxcustom import OrtDataLoader
+    from samefeed.compat.polygraphy import DataLoader, StreamingDataLoader
+else:  # hidden from type checkers, which would accept any name
+
+    def __getattr__(name):
+        if name in _PACKAGES:
+            return _importlib.import_module(f"samefeed.{name}")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'samefeed' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"samefeed.{_LAZY[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_LAZY, *_PACKAGES})
+
 
 __all__ = [
     "Arrays",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ from samefeed._dtypes import STRING, means_string, resolve
 from samefeed._errors import byte_count, unknown_name, whole_number
 from samefeed._machine import host_memory
 from samefeed._makers import Batch, maker_for
-from samefeed._models import ModelLike, describe
 from samefeed._progress import Progress
 from samefeed._public import public
 from samefeed._ranks import loader_worker, register_as_iterable, resolve_shard
@@ -27,6 +26,9 @@ from samefeed._structure import arranger, names_in
 from samefeed._targets import make_target
 from samefeed._values import Values
 from samefeed._windows import allow_views
+
+if TYPE_CHECKING:
+    from samefeed._models import ModelLike
 
 
 @public
@@ -82,7 +84,7 @@ class Feed:
     @classmethod
     def for_model(
         cls,
-        model: ModelLike,
+        model: "ModelLike",
         batch_size: int = 1,
         *,
         dims: Mapping[str, int] | None = None,
@@ -91,6 +93,8 @@ class Feed:
         **feed_options: Any,
     ) -> "Feed":
         """Random inputs that an ONNX model accepts. See `inspect`."""
+        from samefeed._models import describe
+
         found = describe(model, batch_size, dims, values, shapes)
         return cls(Random(found.fields), found.batch_size, **feed_options)
 
