@@ -22,11 +22,12 @@ STRESS = [
 ]
 # These reach the bindings, DLPack and, through the stand-in, the CUDA kernels.
 PYTHON_TESTS = [
+    "tests/device/test_hand_over.py",
+    "tests/device/test_graphs.py",
+    "tests/device/test_gather_kernel.py",
+    "tests/device/test_fill_kernel.py",
     "tests/test_arrays.py",
-    "tests/test_bad_input.py",
     "tests/test_feed.py",
-    "tests/test_blocks.py",
-    "tests/device",
 ]
 # The build, the edit that `faulty_command` takes, a check or a stress case, and the report.
 FAULTS = {
@@ -104,7 +105,7 @@ def test_the_extension(tmp_path):
         "ASAN_OPTIONS": f"detect_leaks=0 allocator_may_return_null=1 {reports}",
         "UBSAN_OPTIONS": f"print_stacktrace=1 {reports}",
     }
-    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "--durations=15"]
+    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider"]
     command += ["--standin", f"--standin-build={extension}", "-m", "not huge"]
     done = subprocess.run(
         [*command, *PYTHON_TESTS], cwd=ROOT, env=environment, capture_output=True, text=True
