@@ -76,7 +76,7 @@ def test_a_table_does_not_bind_ids_whose_values_never_reach_it(path):
         "t = Concat<axis = 0>(half, half) y = Gather(t, ids)",
         "y = Gather<axis = 1>(sideways, ids)",
         "y = Gather<axis = -1>(sideways, ids)",
-        "y = GatherElements(table, ids)",
+        "y = GatherElements<axis = 1>(sideways, ids)",
         "y = com.microsoft.GatherBlockQuantized(quantized, ids, scale)",
         f"t = Constant<value = float[300, 1] {{{'0, ' * 299} 0}}>() y = Gather(t, ids)",
         f"t = Constant<value_ints = [{'0, ' * 299} 0]>() y = Gather(t, ids)",

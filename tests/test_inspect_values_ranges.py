@@ -172,7 +172,8 @@ LOOP = """z, y = Loop(i3, , x) <body = turn (int64 n, bool go, int64[N] a)
         (LOOP.format("Identity(a)"), Integers(0, 49)),
         (LOOP.format("Add(a, i1)"), Integers(0, 1)),
         (
-            "y = Scan(x) <num_scan_inputs = 1, body = turn (int64 a) => (float[] r)"
+            "s = Unsqueeze(x, v0) y = Scan(s) <num_scan_inputs = 1,"
+            "body = turn (int64[N] a) => (float[] r)"
             "{ r = Gather(table, a) }>",
             Integers(0, 49),
         ),
@@ -197,7 +198,11 @@ def test_ids_are_followed_in_and_out_of_subgraphs(body, expected):
         ("int64", "a = Div(x, i10) y = Div(i1000, a)", Integers(10, 18)),
         ("int64", "a = Add(x, i1) y = Div(i1000, a)", Integers(0, 1)),
         ("int64", "a = ReduceSum(x, v0) y = Div(i1000, a)", Integers(1, 9)),
+        ("int64", "a = Mul(x, x) y = Div(i1000, a)", Integers(1, 9)),
         ("float", "y = Div(f1, x)", Uniform(0.1, 1)),
+        ("float", "a = Pow(x, f2) b = Sub(a, f100) y = Sqrt(b)", Uniform(10.1, 11)),
+        ("float", "a = Cos(x) b = Div(x, a) y = Log(b)", Uniform(0.1, 1)),
+        ("float", "a = Add(x, x) y = Asin(a)", Uniform(0, 0.45)),
         ("float", "y = Reciprocal(x)", Uniform(0.1, 1)),
         ("float", "y = Log(x)", Uniform(0.1, 1)),
         ("float", "a = Sub(f1, x) b = Log(a) c = Log(x) y = Add(b, c)", Uniform(0.1, 0.9)),

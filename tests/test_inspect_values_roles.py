@@ -217,6 +217,7 @@ def test_the_cache_branch_is_taken_if_there_is_a_past(past, expected):
         ("bool", "m", "s = Where(m, hidden, scores)", 0),
         ("bool", "attn_mask", "b = Where(attn_mask, hidden, f0) s = Add(scores, b)", 0),
         ("bool", "m", "s = Where(m, scores, hidden)", 1),
+        ("bool", "mask", "s = Where(mask, f0, scores)", 0),
         ("bool", "m", "n = Not(m) s = Where(n, hidden, scores)", 1),
         ("int64", "m", "e = Equal(m, i0) s = Where(e, hidden, scores)", 1),
         (

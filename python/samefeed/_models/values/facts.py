@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class Facts:
         self.stored = stored
         self.inputs = inputs
         self.reached: Collection[str] = ()  # The tensors that carry an input's values.
+        self.answers: dict[tuple[object, str], Any] = {}
         self.misses = 0  # How often a shape was asked for in vain.
         self._shapes = shapes
         self._known = known

@@ -96,7 +96,7 @@ def _conventional(subject: Subject, demand: Demand, usual: Usual | None) -> Usua
     if usual is None or (demand.spread and not isinstance(usual.values, Constant)):
         return None
     least, most = extremes(usual.values)
-    if demand.host and len(least) < len(demand.value):
+    if demand.host and len(least) < len(demand.value) and not np.isnan(demand.value).any():
         return None  # One number for a name says less than a size for each axis.
     low, high = demand.safe if len(least) in (1, demand.width) else demand.mixed().safe
     if (least >= low).all() and (most <= high).all():

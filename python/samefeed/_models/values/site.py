@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from samefeed._models.values.facts import CONVERTS, Facts
 if TYPE_CHECKING:
     from onnx import NodeProto
 
+_T = TypeVar("_T")
 _MOST_ENTRIES = 4096
 
 
@@ -30,6 +32,14 @@ class Site(NamedTuple):
     @property
     def operator(self) -> str:
         return self.node.op_type
+
+    def once(self, question: Callable[[Site], _T]) -> _T:
+        """Answer a question about a node once for all its operands, which may be thousands."""
+        key = (question, self.node.output[0])
+        if key not in self.facts.answers:
+            self.facts.answers[key] = question(self)
+        answer: _T = self.facts.answers[key]
+        return answer
 
     def name(self, slot: int) -> str:
         return operand(self.node, slot)

@@ -10,6 +10,7 @@ from samefeed._models.values.operators import (
     branches,
     counts,
     domains,
+    functions,
     indices,
     lengths,
     moving,
@@ -28,6 +29,12 @@ RULES = {
     **branches.RULES,
     **transformers.RULES,
 }
-PASSES = {**moving.PASSES, **arithmetic.PASSES, **counts.PASSES, **branches.PASSES}
+PASSES = {
+    **moving.PASSES,
+    **functions.PASSES,
+    **arithmetic.PASSES,
+    **counts.PASSES,
+    **branches.PASSES,
+}
 
 __all__ = ["PASSES", "RULES", "find"]

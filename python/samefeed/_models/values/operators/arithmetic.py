@@ -1,4 +1,4 @@
-"""Operators that change values in a way that can be undone, so that demands pass through."""
+"""Sums, products and limits. Demands pass back through them where the other operand allows."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from samefeed._dtypes import Array, from_onnx, largest, whole_range
+from samefeed._dtypes import Array
 from samefeed._models.values.demand import INF, Basis, Demand, Span, columns, span
 from samefeed._models.values.facts import CONVERTS, RESHAPES
+from samefeed._models.values.operators.functions import rounded
 from samefeed._models.values.operators.moving import by_column
 from samefeed._models.values.operators.table import ANY, Key, Pass, each
 from samefeed._models.values.site import Site
@@ -29,21 +30,24 @@ def _other_columns(site: Site, demand: Demand) -> Array | None:
 def _shared(site: Site, demand: Demand, share: Callable[[Array], Array]) -> Demand | None:
     """Split bounds between operands that all come from inputs."""
     low, high = demand.safe.common()
-    if low < 0 or low > high or not _all_from_inputs(site):
+    if low > high or not site.once(_all_from_inputs):
         return None
     # Ids fill their share only if the other operands are sure to keep to theirs.
-    plain = CONVERTS | RESHAPES | {"Expand", "Gather", "Mul", "Slice"}
-    direct = all(site.facts.origin(name, plain) in site.facts.inputs for name in site.node.input)
     safe = span(share(columns(low)), share(columns(high)))
-    return replace(demand.bounds_only(), safe=safe, spread=demand.spread and direct)
+    return replace(demand.bounds_only(), safe=safe, spread=demand.spread and site.once(_all_direct))
 
 
 def _apart(site: Site, demand: Demand) -> Demand | None:
     """Keep a difference of inputs positive, as that of a box's corners must be."""
     low, high = demand.safe.common()
-    if low < 0 or demand.spread or high < low + 2 or not _all_from_inputs(site):
+    if low < 0 or demand.spread or high < low + 2 or not site.once(_all_from_inputs):
         return None
     return replace(demand.bounds_only(), safe=span(0, 1) if site.slot else span(low + 1, high))
+
+
+def _all_direct(site: Site) -> bool:
+    plain = CONVERTS | RESHAPES | {"Expand", "Gather", "Mul", "Slice"}
+    return all(site.facts.origin(name, plain) in site.facts.inputs for name in site.node.input)
 
 
 def _all_from_inputs(site: Site) -> bool:
@@ -81,23 +85,40 @@ def _added_to_many(site: Site, demand: Demand, sign: int) -> Demand | None:
 def _multiplied(site: Site, demand: Demand) -> Demand | None:
     other = _other_columns(site, demand)
     if other is None:
-        if demand.basis == Basis.MASK or site.name(0) == site.name(1):
+        if demand.basis == Basis.MASK:
             return None
-        return _shared(site, demand, np.sqrt)
+        return _shared(site, demand, _root(2)) or _not_zero(demand)
     if not other.all():
         return None
     before = demand.before(lambda y: y / other, rising=other > 0)
     return by_column(site, replace(before, whole=demand.whole and bool((abs(other) == 1).all())))
 
 
+def _root(power: float) -> Callable[[Array], Array]:
+    return lambda y: np.maximum(y, 0) ** (1 / power)
+
+
+def _raised(site: Site, demand: Demand) -> Demand | None:
+    power = site.number(1)
+    if power is None or power <= 0:
+        return None
+    return demand.bounds_only().before(_root(power))
+
+
+def _not_zero(demand: Demand) -> Demand | None:
+    """Whatever the other factor is, a zero here makes the result zero."""
+    low, _ = demand.safe.common()
+    return Demand(demand.reason, span(min(low, 0.1))) if low > 0 and not demand.spread else None
+
+
 def _divided(site: Site, demand: Demand) -> Demand | None:
     other = _other_columns(site, demand)
     if other is None or not other.all():
-        return None
+        return _not_zero(demand) if site.is_float(0) else None
     before = demand.before(lambda y: y * other, rising=other > 0)
     if not site.is_float(0):  # The remainder is dropped, so more values give the same result.
         slack = abs(other) - 1
-        low, high = _rounded(site, demand).before(lambda y: y * other, rising=other > 0).safe
+        low, high = rounded(site, demand).before(lambda y: y * other, rising=other > 0).safe
         before = replace(
             before,
             safe=Span(low, high + np.where(high < 0, 0, slack)),
@@ -147,52 +168,6 @@ def _limits(site: Site) -> tuple[float, float]:
     return (other, INF) if site.operator == "Max" else (-INF, other)
 
 
-def _cast(site: Site, demand: Demand) -> Demand | None:
-    dtype = from_onnx(site.attribute("to", 0))
-    if dtype is None or dtype.kind == "O":
-        return None
-    if dtype.kind == "b":  # This asks whether values are zero, and passes nothing else on.
-        asks = demand.basis in (Basis.FLAG, Basis.MASK, Basis.SOLVED)
-        return replace(demand.lenient(), safe=span()) if asks else None
-    if dtype.kind == "f":
-        limits = whole_range(dtype) if demand.whole else (-largest(dtype), largest(dtype))
-        return replace(demand, safe=demand.safe & span(*limits))
-    before = _rounded(site, demand) if site.is_float(0) else demand
-    return replace(before, safe=before.safe & span(*whole_range(dtype)))
-
-
-def _rounded(site: Site, demand: Demand) -> Demand:
-    """Between two whole numbers, any rounding stays between them."""
-    safe = Span(np.ceil(demand.safe.low), np.floor(demand.safe.high))
-    # Just short of one more may still be rounded into range.
-    legal = Span(demand.legal.low - 1 + 1e-6, demand.legal.high + 1 - 1e-6)
-    return replace(demand, safe=safe, legal=legal)
-
-
-def _rising(inverse: Callable[[Array], Array], least: float = -INF, most: float = INF) -> Pass:
-    """Undo a rising function whose results lie between `least` and `most`."""
-
-    def undo(y: Array) -> Array:
-        return np.where(y <= least, -INF, np.where(y >= most, INF, inverse(y)))
-
-    def back(site: Site, demand: Demand) -> Demand | None:
-        before = replace(demand.lenient().before(undo), whole=False, spread=False)
-        low, high = before.safe.common()
-        if low == INF or high == -INF or np.isinf(before.value).any():
-            return None
-        return before
-
-    return back
-
-
-def _negated(site: Site, demand: Demand) -> Demand:
-    return demand.before(np.negative, rising=False)
-
-
-def _positive(site: Site, demand: Demand) -> Demand:
-    return replace(demand.lenient(), safe=demand.safe & span(0))
-
-
 def _summed(site: Site, demand: Demand) -> Demand | None:
     """Counts are summed to give a divisor or a length. Sums of floats are left alone."""
     source = site.facts.origin(site.name(0), CONVERTS | RESHAPES | {"Expand", "Tile"})
@@ -211,19 +186,10 @@ PASSES: dict[Key, Pass] = {
     **each("Add Sub Sum", ANY, _added),
     **each("Max Min", ANY, _limited),
     **each("Clip Relu", 0, _limited),
-    **each("Ceil Floor Round", 0, _rounded),
     **each("CumSum ReduceSum", 0, _summed),
     ("Mul", ANY): _multiplied,
     ("Div", 0): _divided,
+    ("Pow", 0): _raised,
     ("Mod", 0): _wrapped,
     ("BitwiseAnd", ANY): _wrapped,
-    ("Cast", 0): _cast,
-    ("Neg", 0): _negated,
-    ("Abs", 0): _positive,
-    ("Exp", 0): _rising(np.log, least=0),
-    ("Log", 0): _rising(np.exp),
-    ("Log1p", 0): _rising(np.expm1),
-    ("Sqrt", 0): _rising(np.square, least=0),
-    ("Sigmoid", 0): _rising(lambda y: np.log(y / (1 - y)), least=0, most=1),
-    ("Tanh", 0): _rising(np.arctanh, least=-1, most=1),
 }

@@ -46,7 +46,16 @@ def _condition(site: Site) -> Demand | None:
     if test is not None and {site.name(1), site.name(2)} & set(test.input):
         return None  # `where(size == -1, 1, size)` mends a value. It picks nothing.
     declared = site.facts.graph.shape(site.name(0))
-    return _branch(site) if declared is not None and set(declared) <= {1} else None
+    return _branch(site) if declared is not None and set(declared) <= {1} else _fills(site)
+
+
+def _fills(site: Site) -> Demand | None:
+    """Recognise `masked_fill`, by which a mask puts one number in place of the model's data."""
+    source = site.facts.origin(site.name(0), CONVERTS | RESHAPES | {"Expand", "Not"})
+    if source not in site.facts.inputs or site.facts.inputs[source].dtype.kind != "b":
+        return None
+    if_true, if_false = (site.number(slot) is not None for slot in (1, 2))
+    return None if if_true == if_false else open_mask(int(if_false))
 
 
 def _scaled_to_hide(site: Site) -> Demand | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -97,15 +98,19 @@ def _split(site: Site, demand: Demand) -> Demand:
     return _placed(site, demand, slice(start, start + sizes[site.output]))
 
 
+def _edges(site: Site) -> list[int]:
+    """Return where each operand of a Concat starts and the last one ends, if that is known."""
+    widths = [site.extent(slot, -1) for slot in range(len(site.node.input))]
+    return [] if None in widths else [0, *itertools.accumulate(width or 0 for width in widths)]
+
+
 def _joined(site: Site, demand: Demand) -> Demand:
     if demand.width == 1 or _is_last(site, site.attribute("axis", 0), site.slot) is False:
         return demand
-    widths = [site.extent(slot, -1) for slot in range(len(site.node.input))]
-    known = [width or 0 for width in widths]
-    if None in widths or sum(known) != demand.width or not known[site.slot]:
+    edges = site.once(_edges)
+    if not edges or edges[-1] != demand.width or edges[site.slot] == edges[site.slot + 1]:
         return demand.mixed()
-    start = sum(known[: site.slot])
-    part = slice(start, start + known[site.slot])
+    part = slice(edges[site.slot], edges[site.slot + 1])
     return demand.rearranged(lambda numbers, _: numbers[part] if len(numbers) > 1 else numbers)
 
 

@@ -82,11 +82,13 @@ def changed_axes(site: Site, slot: int, count: int, data: Shape) -> list[int] | 
 
 def even_factors(number: int, count: int) -> list[int]:
     """Return `count` factors of a number that are about as large as one another."""
-    if count <= 1 or number < 1:
-        return [number, *[1] * count][:count]
-    root = math.floor(number ** (1 / count) + 1e-9)
-    first = next((n for n in range(root, max(root - MOST_TRIES, 0), -1) if number % n == 0), 1)
-    return [first, *even_factors(number // first, count - 1)]
+    factors = []
+    for left in range(count, 1, -1):
+        root = math.floor(max(number, 0) ** (1 / left) + 1e-9)
+        tries = range(root, max(root - MOST_TRIES, 0), -1)
+        factors.append(next((n for n in tries if number % n == 0), 1))
+        number //= factors[-1]
+    return [*factors, number][:count]
 
 
 def even_parts(total: int, count: int) -> list[int]:
