@@ -167,13 +167,20 @@ SF_DEVICE Vector pattern_vector(const Recipe& recipe, uint64_t index) {
   });
 }
 
+// Not part of the lambda below: `visit_sampler` is also host code, so nvcc lets it call only a
+// lambda that could be constexpr.
+template <class Sampler, class Format>
+SF_DEVICE Vector vector_at(const Key& key, uint64_t id, const Sampler& sampler, Format format,
+                           uint64_t index) {
+  return sample_vector(sampler, format, Draws<Sampler, Format>(key, id, index, 0).blocks);
+}
+
 SF_DEVICE Vector any_vector(const Key& key, const Recipe& recipe, uint64_t index) {
   if (recipe.kind == Kind::kPrefix) return prefix_vector(key, recipe, index);
   if (recipe.kind == Kind::kPattern) return pattern_vector(recipe, index);
   if (recipe.kind == Kind::kScalar) return vector_of(recipe.scalar, recipe.scalar);
   return visit_sampler(recipe, [&](auto sampler, auto format) SF_LAMBDA {
-    const Draws<decltype(sampler), decltype(format)> draws(key, recipe.id, index, 0);
-    return sample_vector(sampler, format, draws.blocks);
+    return vector_at(key, recipe.id, sampler, format, index);
   });
 }
 
