@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 
+from samefeed._models.flow.step import MALFORMED
 from samefeed._models.graph import Graph
 from samefeed._models.signature import Input
 from samefeed._models.values.facts import Facts
@@ -12,7 +13,6 @@ from samefeed._models.values.operators.axes import REDUCTIONS
 from samefeed._models.values.operators.table import Key, each, find
 from samefeed._models.values.site import Site
 from samefeed._models.values.stored import Stored
-from samefeed._models.values.tracing import MALFORMED
 
 _Role = Callable[[Site], tuple[int, ...] | None]
 _MOST_COPIES = 16
