@@ -66,9 +66,10 @@ def test_likely_sizes_are_tried_in_order(capfd):
 
 
 def test_a_trial_finds_a_batch_size_that_is_baked_in():
-    model = hidden("batch, 6", "y = Reshape(hidden, target)", target=np.array([1, 6]))
-    with pytest.warns(UserWarning, match="trial run.*batch size is 1, not 4"):
-        assert describe(model, 4).shape("x") == (1, 6)
+    model = hidden("batch, 6", "y = Reshape(hidden, target)", target=np.array([8, 6]))
+    with pytest.warns(UserWarning, match="trial run.*batch size is 8, not 4"):
+        assert describe(model, 4).shape("x") == (8, 6)
+    assert sf.inspect(model, 8) == {"x": sf.Field((6,))}
 
 
 @pytest.mark.parametrize(

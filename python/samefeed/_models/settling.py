@@ -12,7 +12,7 @@ import numpy as np
 from samefeed._field import Field
 from samefeed._models import advice
 from samefeed._models.conventions import Role
-from samefeed._models.flow import Misfit, walk
+from samefeed._models.flow import Misfit, Walk, walk
 from samefeed._models.known import KnownValues, constants_in
 from samefeed._models.loading import Model
 from samefeed._models.shapes.guesses import Changes, Guess, Sizes, likely_sizes
@@ -22,7 +22,9 @@ from samefeed._models.trials import Refusal, Skipped, TrialRunner
 from samefeed._models.values import Choice, choose_values
 from samefeed._values import Values
 
-MOST_TRIALS = 24
+_MOST_VALUES, _MOST_SIZES = 12, 18  # Of the guesses tried after the first.
+_BAKED_BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+_FEW_SAMPLES = 3  # They show what more would, and hardly any model is traced with three.
 _BY_TRIAL = "found by a trial run"
 
 
@@ -61,11 +63,7 @@ class _Settler:
 
     def settle(self) -> Settled:
         settled = self._first
-        found = walk(
-            self._graph,
-            self._sizes.shapes({}),
-            self._known.with_all(settled.changes, settled.choices),
-        )
+        found = self._walk(settled)
         if found.misfits or self._overruns_a_table():
             changes, misfit = self._repair()
             blame = misfit and advice.blame_caller(
@@ -74,11 +72,7 @@ class _Settler:
             settled = self._with_values(self._as_asked(changes) if misfit else changes)
             if blame:
                 return replace(settled, warnings=[blame])
-            found = walk(
-                self._graph,
-                self._sizes.shapes(settled.changes),
-                self._known.with_all(settled.changes, settled.choices),
-            )
+            found = self._walk(settled)
 
         if any(choice.warning for choice in settled.choices.values()):
             return settled  # The caller's values would fail any trial.
@@ -96,6 +90,10 @@ class _Settler:
         elif found.misfits:
             settled.notes.append(f"the model may refuse these inputs: {found.misfits[0]}")
         return settled
+
+    def _walk(self, settled: Settled) -> Walk:
+        known = self._known.with_all(settled.changes, settled.choices)
+        return walk(self._graph, self._sizes.shapes(settled.changes), known)
 
     def _overruns_a_table(self) -> bool:
         """The positions of a large batch are too many to follow, so look at one sample's."""
@@ -138,6 +136,11 @@ class _Settler:
                 refusal = runner.run(self._trial_fields(candidate))
                 if refusal is None:
                     tried = f"trial run {len(refusals) + 1}" if refusals else "a trial run"
+                    if candidate.changes == {
+                        **first.changes,
+                        **self._batch_of(self._sizes.batch.size),
+                    }:
+                        candidate = first
                     return replace(candidate, notes=[f"the model took these inputs in {tried}"])
                 if refusal.out_of_memory and self._sizes.given and not refusals:
                     raise Skipped("the sizes given need more memory than a trial may use")
@@ -149,10 +152,13 @@ class _Settler:
 
     def _candidates(self, first: Settled, trusts_walk: bool) -> Iterator[Settled]:
         yield first
-        others = itertools.chain(self._other_values(first), self._other_sizes(first, trusts_walk))
-        yield from itertools.islice(others, MOST_TRIALS - 2)
-        if self._batch and self._sizes.size(self._batch[0], first.changes) > 1:
-            yield self._with_values({**first.changes, **self._batch_of(1)})
+        yield from self._other_values(first)
+        yield from itertools.islice(self._other_sizes(first, trusts_walk), _MOST_SIZES)
+        if self._batch and self._batch[0] not in first.changes:
+            asked = self._sizes.batch.size
+            for size in dict.fromkeys((asked, *_BAKED_BATCH_SIZES)):
+                if size != min(asked, _FEW_SAMPLES):
+                    yield self._with_values({**first.changes, **self._batch_of(size)})
 
     def _other_values(self, first: Settled) -> Iterator[Settled]:
         options = [
@@ -160,7 +166,7 @@ class _Settler:
             for name, choice in first.choices.items()
             for values in choice.alternatives
         ]
-        for name, values in options[: MOST_TRIALS // 2]:
+        for name, values in options[:_MOST_VALUES]:
             other = self._with_values(first.changes, {name: values})
             other.choices[name] = other.choices[name]._replace(reason=_BY_TRIAL, warning=None)
             yield other
@@ -191,19 +197,10 @@ class _Settler:
                 yield self._with_values(changes)
 
     def _trial_fields(self, settled: Settled) -> dict[str, Field]:
-        # Two samples show what more would, in a fraction of the time and memory.
-        if self._batch and self._sizes.size(self._batch[0], settled.changes) > 2:
-            pair = {**settled.changes, **self._batch_of(2)}
-            tried = {
-                n: c.values
-                for n, c in settled.choices.items()
-                if c.reason == _BY_TRIAL and c.values
-            }
-            are_scalars = all(
-                np.size(value) == 1 for value in constants_in(self._request.values).values()
-            )
-            if are_scalars and not self._repairer.walk(pair).misfits:
-                settled = self._with_values(pair, tried)
+        if self._can_try_fewer(settled.changes):
+            chosen = settled.choices.items()
+            tried = {name: c.values for name, c in chosen if c.values and c.reason == _BY_TRIAL}
+            settled = self._with_values({**settled.changes, **self._batch_of(_FEW_SAMPLES)}, tried)
         shapes = self._sizes.shapes(settled.changes)
         return {
             source.name: make_field(
@@ -211,6 +208,14 @@ class _Settler:
             )
             for source in self._inputs
         }
+
+    def _can_try_fewer(self, changes: Changes) -> bool:
+        return (
+            any(dim not in changes for dim in self._batch)
+            and self._sizes.batch.size > _FEW_SAMPLES
+            and all(np.size(each) == 1 for each in constants_in(self._request.values).values())
+            and not self._repairer.walk({**changes, **self._batch_of(_FEW_SAMPLES)}).misfits
+        )
 
     def _with_values(self, changes: Changes, tried: Mapping[str, Values] | None = None) -> Settled:
         given = {**self._request.values, **(tried or {})}
