@@ -1,13 +1,14 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "cuda/device.h"
 
 namespace samefeed::bindings {
 
 void bind_devices(py::module_& module) {
   using cuda::Device;
-  const py::call_guard<py::gil_scoped_release> blocking;
+  const py::call_guard<WithoutGil> blocking;
 
   py::class_<cuda::Properties>(module, "Properties")
       .def_readonly("name", &cuda::Properties::name)

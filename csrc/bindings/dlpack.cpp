@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 
 namespace samefeed::bindings {
 namespace {
@@ -71,9 +72,11 @@ std::shared_ptr<void> share(const py::object& owner) {
   if (py::isinstance<Memory>(owner)) return owner.cast<const Memory&>().block;
   return {owner.inc_ref().ptr(), [](PyObject* object) {
             if (!Py_IsInitialized()) return;
-            const PyGILState_STATE state = PyGILState_Ensure();
-            Py_DECREF(object);
-            PyGILState_Release(state);
+            or_sleep_through_exit([object] {
+              const PyGILState_STATE state = PyGILState_Ensure();
+              Py_DECREF(object);
+              PyGILState_Release(state);
+            });
           }};
 }
 

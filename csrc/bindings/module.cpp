@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "cpu/float_mode.h"
 #include "cpu/isa.h"
 #include "cpu/thread_pool.h"
@@ -25,7 +26,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("pool_idle_bytes", &host_pool::idle_bytes);
   module.def("in_default_float_mode", [](const py::function& function) {
     const cpu::DefaultFloatMode mode;
-    return function();
+    PyObject* result = or_sleep_through_exit([&] { return PyObject_CallNoArgs(function.ptr()); });
+    if (result == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
   });
 
   py::class_<Memory>(module, "Memory").def_property_readonly("pointer", [](const Memory& memory) {

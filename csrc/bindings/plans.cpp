@@ -2,9 +2,11 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <chrono>
 #include <optional>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "core/convert.h"
 #include "cpu/float_mode.h"
 #include "cpu/rows.h"
@@ -17,6 +19,8 @@ namespace {
 
 // Below this much output, giving up the GIL costs more than the work.
 constexpr size_t kGilBytes = 128 << 10;
+// A look for signals needs the GIL, which a busy thread keeps for 5 ms.
+constexpr std::chrono::milliseconds kSignalPeriod{100};
 
 using SlotTuple = std::array<uint64_t, 4>;
 // A split's size and seed (size 0 for none), then a slice's offset and stride.
@@ -49,7 +53,7 @@ py::array_t<uint64_t> list_rows(const Order& order, const SlotTuple& slot) {
   order.select(to_slot(slot), selection);
   py::array_t<uint64_t> rows(py::ssize_t(selection.count));
   uint64_t* const out = rows.mutable_data();
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   for (uint64_t i = 0; i < selection.count; i += cpu::kRowChunk) {
     cpu::list_rows(selection, i, smaller<uint64_t>(cpu::kRowChunk, selection.count - i), out + i);
   }
@@ -59,9 +63,16 @@ py::array_t<uint64_t> list_rows(const Order& order, const SlotTuple& slot) {
 void run(const Plan& plan, const Slot& slot, void* const* outputs, cuda::Stream stream) {
   size_t bytes = 0;
   for (size_t f = 0; f < plan.size(); ++f) bytes += plan.output_bytes(f, slot.count);
-  std::optional<py::gil_scoped_release> released;
-  if (bytes >= kGilBytes || plan.device() != nullptr) released.emplace();
-  plan.run(slot, outputs, stream);
+  const bool on_host = plan.device() == nullptr;
+  if (on_host && bytes < kGilBytes) return plan.run(slot, outputs, stream);
+  WithoutGil released;
+  if (!on_host || bytes <= Plan::kSliceBytes) return plan.run(slot, outputs, stream);
+  auto looked = std::chrono::steady_clock::now();
+  plan.run_in_slices(slot, outputs, [&] {
+    if (std::chrono::steady_clock::now() - looked < kSignalPeriod) return;
+    released.check_signals();
+    looked = std::chrono::steady_clock::now();
+  });
 }
 
 // A host plan that allocates its own NumPy arrays, so that a batch is one call from Python.

@@ -7,6 +7,53 @@
 #include "plan/recipes.h"
 
 namespace samefeed {
+namespace {
+
+Selection part_of(Selection selection, uint64_t first, uint64_t most) {
+  selection.first += first;
+  selection.count = smaller(most, selection.count - first);
+  return selection;
+}
+
+uint64_t in_slice(uint64_t bytes_of_each) {
+  return larger<uint64_t>(Plan::kSliceBytes / larger<uint64_t>(bytes_of_each, 1), 1);
+}
+
+void gather_in_slices(const std::vector<Column>& columns, const Selection& selection,
+                      void* const* outputs, const std::function<void()>& between) {
+  uint64_t row_bytes = 0;
+  for (const Column& column : columns) row_bytes += column.out_row_bytes();
+  std::vector<void*> places(columns.size());
+  for (uint64_t i = 0, most = in_slice(row_bytes); i < selection.count; i += most) {
+    for (size_t f = 0; f < columns.size(); ++f) {
+      places[f] = static_cast<char*>(outputs[f]) + i * columns[f].out_row_bytes();
+    }
+    cpu::gather(columns.data(), columns.size(), part_of(selection, i, most), places.data());
+    between();
+  }
+}
+
+void fill_in_slices(const Key& key, const FillField& field, const Selection& selection, char* out,
+                    const std::function<void()>& between) {
+  const uint64_t row_bytes = field.row_elements * item_size(field.recipe.stored);
+  const uint64_t rows = field.batched ? selection.count : 1;
+  for (uint64_t i = 0, most = in_slice(row_bytes); i < rows; i += most) {
+    char* const place = out + i * row_bytes;
+    if (row_bytes <= Plan::kSliceBytes) {
+      void* const output = place;
+      cpu::fill(key, &field, 1, part_of(selection, i, most), &output);
+      between();
+    } else {
+      // A long row is a run of the stream, and so as many rows of one element.
+      Selection elements{};
+      elements.first = (field.batched ? selection.row(i) : selection.step) * field.row_elements;
+      elements.count = field.row_elements;
+      fill_in_slices(key, FillField{field.recipe, 1, true}, elements, place, between);
+    }
+  }
+}
+
+}  // namespace
 
 // A short pattern is repeated up to this size, so that it is copied in long runs.
 constexpr size_t kLeastPatternBytes = 4096;
@@ -74,6 +121,16 @@ void Plan::run(const Slot& slot, void* const* outputs, cuda::Stream stream) cons
     cpu::gather(columns_.data(), size(), position.selection, outputs);
   } else {
     cpu::fill(order_.key, fills_.data(), size(), position.selection, outputs);
+  }
+}
+
+void Plan::run_in_slices(const Slot& slot, void* const* outputs,
+                         const std::function<void()>& between) const {
+  Selection selection;
+  order_.select(slot, selection);
+  if (fills_.empty()) return gather_in_slices(columns_, selection, outputs, between);
+  for (size_t f = 0; f < fills_.size(); ++f) {
+    fill_in_slices(order_.key, fills_[f], selection, static_cast<char*>(outputs[f]), between);
   }
 }
 

@@ -1,6 +1,7 @@
 // What a feed prepares once. A call then adds only the position, the outputs and the stream.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -28,6 +29,11 @@ class Plan {
 
   // On a device this only queues the work.
   void run(const Slot& slot, void* const* outputs, cuda::Stream stream) const;
+  // On the host: the same bytes, with a call of `between` after each slice. It may throw, to stop.
+  // A slice has at most kSliceBytes, or one row of a gather.
+  static constexpr size_t kSliceBytes = 128 << 20;
+  void run_in_slices(const Slot& slot, void* const* outputs,
+                     const std::function<void()>& between) const;
   // Adds to the graph that `stream` is capturing. Each replay makes the cursor's next batch.
   std::shared_ptr<cuda::Replay> record(const Progress& progress, void* const* outputs,
                                        cuda::Stream stream) const;

@@ -1,0 +1,48 @@
+// Giving up the GIL and taking it back, in threads that may outlive the interpreter.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+namespace samefeed::bindings {
+
+// Calls a function of Python's C API that may wait for the GIL. Before 3.14, Python ends a thread
+// that does so during shutdown by unwinding its stack, which aborts the process at the first C++
+// destructor. The thread sleeps here instead, as later versions make it do.
+template <class Call>
+auto or_sleep_through_exit(Call&& call) noexcept {
+  try {
+    return call();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+// To be used in place of py::gil_scoped_release.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil() { take(); }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  // Runs the handlers of pending signals, and throws what they raise, such as KeyboardInterrupt.
+  void check_signals() {
+    take();
+    const WithoutGilAgain after{};
+    if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+  }
+
+ private:
+  struct WithoutGilAgain {
+    ~WithoutGilAgain() { PyEval_SaveThread(); }
+  };
+
+  void take() {
+    or_sleep_through_exit([this] { PyEval_RestoreThread(state_); });
+  }
+
+  PyThreadState* const state_;
+};
+
+}  // namespace samefeed::bindings
