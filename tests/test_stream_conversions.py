@@ -11,6 +11,7 @@ import samefeed as sf
 from reference import dtypes
 from reference.conversions import convert
 from reference.distributions import Integers
+from samefeed._sources.random import Overflowing
 from stream_cases import (
     NAME,
     SEED,
@@ -156,7 +157,7 @@ def test_random_fields_are_made_in_their_own_dtype_and_then_converted(dtype, eac
     widest = Case(Integers(*dtypes.whole_range(dtype)), dtype)
     for case in [*of_dtype(TYPICAL + WIDTHS, dtype), widest]:
         field = sf.Field((43, *case.row_shape), dtype, case.values)
-        source, size = sf.Random({NAME: field}), 7 * int(np.prod(field.shape))
+        source, size = Overflowing({NAME: field}), 7 * int(np.prod(field.shape))
         own = case.expected(3 * size, size)
         for to in dtypes.ALL:
             expected = convert(own, to)

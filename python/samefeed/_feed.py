@@ -64,7 +64,7 @@ class Feed:
         schedule = Schedule(source, batch_size, order, last, seed, steps, resolve_shard(shard))
         self._source, self._schedule, self._progress = source, schedule, Progress(schedule)
         self._first = schedule.start_of(0)
-        self._specs = _converted(source._specs, dtypes or {})
+        self._specs = _converted(source, dtypes or {})
         self._copy, self._transform = bool(copy), transform
         self._structure = source._structure if structure is None else structure
 
@@ -258,10 +258,10 @@ class Feed:
         return type(self)
 
 
-def _converted(specs: Mapping[Name, Spec], dtypes: Mapping[Any, Any]) -> dict[Name, Spec]:
+def _converted(source: Source, dtypes: Mapping[Any, Any]) -> dict[Name, Spec]:
     if not isinstance(dtypes, Mapping):
         raise TypeError(f"dtypes must map field names to dtypes, not be {dtypes!r:.80}")
-    converted = dict(specs)
+    specs, converted = source._specs, dict(source._specs)
     for name, dtype in dtypes.items():
         if name not in specs:
             raise unknown_name("field", name, specs)
@@ -273,6 +273,7 @@ def _converted(specs: Mapping[Name, Spec], dtypes: Mapping[Any, Any]) -> dict[Na
         if specs[name].dtype.code is None:
             raise TypeError(f"field {name!r} is {specs[name].dtype.name}, which is only copied")
         converted[name] = replace(specs[name], dtype=resolve(dtype))
+        source._check_conversion(name, converted[name].dtype)
     return converted
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,12 @@ class Maker(ABC):
         self, source: Source, specs: Mapping[Name, Spec], target: Target, device: Device
     ) -> None:
         self.source, self.specs, self.target, self.device = source, specs, target, device
-
-    @cached_property
-    def _source_bounds(self) -> dict[tuple[int, int], Name]:
-        return {view.bounds: name for name, view in self.source._read_from()}
+        # No cached_property: before Python 3.12 it has a lock, which a fork may inherit held.
+        self._source_bounds: dict[tuple[int, int], Name] | None = None
 
     def checked(self, out: Any, rows: int) -> dict[Name, View]:
+        if self._source_bounds is None:
+            self._source_bounds = {view.bounds: name for name, view in self.source._read_from()}
         return checked_outputs(out, self.specs, rows, self.device, self._source_bounds)
 
     def make_all(self, slots: Iterable[Slot]) -> Iterator[Batch]:

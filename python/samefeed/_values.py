@@ -10,6 +10,7 @@ import numpy as np
 from samefeed import _core
 from samefeed._dtypes import Array, DType, from_numpy, holds_magnitude, largest, whole_range
 from samefeed._errors import whole_number
+from samefeed._portable import portable
 from samefeed._public import public
 
 Shape = tuple[int, ...]
@@ -32,7 +33,7 @@ class Values(ABC):
         return f"{type(self).__name__}({', '.join(map(repr, self._arguments()))})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._arguments()
+        return type(self), tuple(map(portable, self._arguments()))
 
     def _recipe(self, dtype: DType, shape: Shape) -> _core.Recipe:
         return _core.in_default_float_mode(lambda: self._prepare(dtype, shape))
@@ -42,6 +43,18 @@ class Values(ABC):
 
     @abstractmethod
     def _prepare(self, dtype: DType, shape: Shape) -> _core.Recipe: ...
+
+    def _reach(self) -> tuple[float, ...]:
+        """Numbers that a dtype must hold if the values are to be converted to it."""
+        return 0, 1
+
+    def _fits(self, dtype: DType) -> bool:
+        """Whether `dtypes=` only rounds the values, and neither wraps nor overflows."""
+        reach = self._reach()
+        if dtype.kind == "f":
+            return all(holds_magnitude(dtype, abs(n)) for n in reach if math.isfinite(n))
+        least, most = whole_range(dtype)
+        return dtype.kind == "b" or all(least - 1 < number < most + 1 for number in reach)
 
     def _finite(self, name: str) -> float:
         given = getattr(self, name)
@@ -93,6 +106,9 @@ class Uniform(Values):
     def _checked_arguments(self) -> tuple[Any, ...]:
         return self._in_order(self._finite("low"), self._finite("high"))
 
+    def _reach(self) -> tuple[float, ...]:
+        return self.low, math.nextafter(self.high, self.low)
+
     def _prepare(self, dtype: DType, shape: Shape) -> _core.Recipe:
         self._check_magnitudes(dtype, self.low, self.high)
         recipe = _core.uniform(dtype.number, self.low, self.high)
@@ -117,6 +133,9 @@ class Normal(Values):
             raise ValueError(f"Normal's std must not be negative, but is {std}")
         return mean, std
 
+    def _reach(self) -> tuple[float, ...]:
+        return self.mean - self.std, self.mean + self.std  # no dtype holds the whole tails
+
     def _prepare(self, dtype: DType, shape: Shape) -> _core.Recipe:
         self._check_magnitudes(dtype, self.mean, self.std)
         return _core.normal(dtype.number, self.mean, self.std)
@@ -135,6 +154,9 @@ class Integers(Values):
             whole_number("Integers' low", self.low, None),
             whole_number("Integers' high", self.high, None),
         )
+
+    def _reach(self) -> tuple[float, ...]:
+        return self.low, self.high
 
     def _prepare(self, dtype: DType, shape: Shape) -> _core.Recipe:
         self._check_whole_range(dtype, self.low, self.high)
@@ -206,6 +228,13 @@ class Constant(Values):
         array = array.astype(dtype.numpy, copy=False)
         array.flags.writeable = False
         return (array if array.ndim else array.item(),)
+
+    def _reach(self) -> tuple[float, ...]:
+        array = np.asarray(self.value)
+        if from_numpy(array.dtype).kind == "f":
+            array = array.astype(np.float64)
+        kinds = (array[np.isfinite(array)], array)
+        return tuple(end.item() for each in kinds if each.size for end in (each.min(), each.max()))
 
     def _is_text(self) -> bool:
         return np.asarray(self.value).dtype.kind == "U"

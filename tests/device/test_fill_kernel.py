@@ -10,6 +10,7 @@ from twins import check_twins, every_distribution, same_bytes
 import samefeed as sf
 from samefeed._device import Device
 from samefeed._dtypes import DTYPES
+from samefeed._sources.random import Overflowing
 from samefeed._targets.buffer import Buffer
 
 pytestmark = pytest.mark.gpu
@@ -44,7 +45,7 @@ def test_extreme_ranges(dtype):
 @pytest.mark.parametrize("made", DTYPES)
 def test_conversions(made):
     for values in every_distribution(made, 9)[-6:] + every_distribution(made, 9)[:3]:
-        source = sf.Random({stored: sf.Field((9,), made, values) for stored in DTYPES})
+        source = Overflowing({stored: sf.Field((9,), made, values) for stored in DTYPES})
         check_twins(source, 5, at=(1,), dtypes={stored: stored for stored in DTYPES})
 
 

@@ -8,6 +8,7 @@ from twins import check_twins, every_distribution, same_bytes
 import samefeed as sf
 from samefeed._device import Device
 from samefeed._dtypes import DTYPES
+from samefeed._sources.random import Overflowing
 from samefeed._targets.buffer import Buffer
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +19,9 @@ CARRY = 2**36  # an element at which the counter's high word changes, for draws 
 
 
 def random_of(values, shape, dtype, **options):
-    return sf.Random({f"f{i}": sf.Field(shape, dtype, v) for i, v in enumerate(values)}, **options)
+    return Overflowing(
+        {f"f{i}": sf.Field(shape, dtype, v) for i, v in enumerate(values)}, **options
+    )
 
 
 def edges_of_shortcuts(dtype):

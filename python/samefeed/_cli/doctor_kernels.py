@@ -14,6 +14,7 @@ from samefeed._feed import Feed
 from samefeed._field import Field
 from samefeed._schedule import ORDERS
 from samefeed._sources import Arrays, Random, Source
+from samefeed._sources.random import Overflowing
 from samefeed._values import Bernoulli, Constant, Integers, Normal, Prefix, Uniform, Values
 
 _SEED = 0x9E3779B97F4A7C15
@@ -52,7 +53,7 @@ def checks() -> Iterator[Check]:
         yield Check(f"fill, {order}", Random(drawn, _ROWS), order=order)
         yield Check(f"gather, {order}", copied, order=order)
     for name in DTYPES:
-        yield Check(f"fill to {name}", Random(drawn), dtypes=dict.fromkeys(drawn, name))
+        yield Check(f"fill to {name}", Overflowing(drawn), dtypes=dict.fromkeys(drawn, name))
         to_name = dict.fromkeys(map(str, converted._specs), name)
         yield Check(f"gather to {name}", converted, order="shuffle", dtypes=to_name)
 

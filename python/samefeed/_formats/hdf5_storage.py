@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from samefeed._extras import require
+from samefeed._formats.versions import check_version, version_of
 
 
 class _Holder(NamedTuple):
@@ -20,12 +21,18 @@ class Storage:
         descriptor = file.id.get_vfd_handle()
         own = _Holder(file.filename, descriptor, os.fstat(descriptor).st_size, rows)
         self._holders = [own, *_others(dataset, rows, set())]
+        self._versions = {holder.place: version_of(holder.place) for holder in self._holders}
         self.check(0, len(rows))
 
     def check(self, first: int, stop: int) -> None:
         for name, place, size, rows in self._holders:
-            if rows.start < stop and first < rows.stop and (found := os.stat(place).st_size) < size:
-                raise OSError(f"{name} has {found} of its {size} bytes; it is cut short")
+            if rows.start >= stop or first >= rows.stop:
+                continue
+            found = version_of(place)
+            if found[0] < size:
+                raise OSError(f"{name} has {found[0]} of its {size} bytes; it is cut short")
+            if found != self._versions[place]:
+                check_version(name, place, self._versions[place])
 
 
 def _others(dataset: Any, rows: range, above: set[tuple[str, str]]) -> Iterator[_Holder]:

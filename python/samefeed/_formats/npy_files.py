@@ -6,8 +6,9 @@ from samefeed._dtypes import Array
 from samefeed._formats.folder import npy_role, sample_files
 from samefeed._formats.listing import files_in
 from samefeed._formats.npy import MAGIC, Header, npy_array, npy_header
-from samefeed._formats.samples import SampleTable, unchanged, version_of
+from samefeed._formats.samples import SampleTable
 from samefeed._formats.table import Mapped, MappedFile, Request, Table, head_of
+from samefeed._formats.versions import unchanged, version_of
 
 
 class NpyTable(Table):

@@ -4,8 +4,9 @@ import struct
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from pathlib import PurePosixPath
 
@@ -15,6 +16,7 @@ from samefeed._dtypes import Array
 from samefeed._formats.inflater import Inflater
 from samefeed._formats.npy import HEAD_BYTES, Header, npy_header
 from samefeed._formats.table import Chunked, Decoder, Mapped, MappedFile, Request, Table
+from samefeed._formats.versions import check_version, version_of
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _MOST_DEFLATION = 1032  # what the deflate format can reach
@@ -43,7 +45,9 @@ class NpzTable(Table):
 
     def __init__(self, request: Request) -> None:
         self._request, self._file = request, request.path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.close).atexit = False  # a thread may read on
+        descriptor = self._file.fileno()
+        self._check = partial(check_version, request.path, descriptor, version_of(descriptor))
         try:
             with _reading(str(request.path)):
                 archive = zipfile.ZipFile(self._file)
@@ -92,7 +96,7 @@ class NpzTable(Table):
             )
         inflater = Inflater(self._file, start, member.file_size, member.CRC)
         rows = self._request.chunk_rows(header.shape, header.dtype)
-        return Chunked(header.dtype, _Deflated(inflater, header, rows, what))
+        return Chunked(header.dtype, _Deflated(inflater, header, rows, what, self._check))
 
     def close(self) -> None:
         self._file.close()
@@ -106,16 +110,26 @@ def _is_array(filename: str) -> bool:
 class _Deflated(Decoder):
     streamed = True
 
-    def __init__(self, inflater: Inflater, header: Header, chunk_rows: int, what: str) -> None:
-        self._inflater, self._header, self._what = inflater, header, what
+    def __init__(
+        self,
+        inflater: Inflater,
+        header: Header,
+        chunk_rows: int,
+        what: str,
+        check: Callable[[], None],
+    ) -> None:
+        self._inflater, self._header, self._what, self._check = inflater, header, what, check
         # In Fortran order, every row is spread over the whole member.
         self.chunk_rows = header.shape[0] if header.fortran_order else chunk_rows
 
     def decode(self, first: int, outs: Mapping[str, Array]) -> None:
         (out,), header = outs.values(), self._header
         start = header.offset + first * prod(header.shape[1:]) * header.dtype.itemsize
-        with _reading(self._what):
-            raw = self._inflater.read(start, out.nbytes)
+        try:
+            with _reading(self._what):
+                raw = self._inflater.read(start, out.nbytes)
+        finally:
+            self._check()
         out[...] = np.ndarray(
             out.shape, header.dtype, raw, order="F" if header.fortran_order else "C"
         )

@@ -6,8 +6,9 @@ from samefeed._dtypes import Array
 from samefeed._formats.listing import files_in
 from samefeed._formats.polygraphy import locate_feeds, looks_like, read_feed
 from samefeed._formats.polygraphy_entries import PlainDtypes
-from samefeed._formats.samples import SampleTable, unchanged, version_of
+from samefeed._formats.samples import SampleTable
 from samefeed._formats.table import Request
+from samefeed._formats.versions import unchanged, version_of
 
 
 class PolygraphyTable(SampleTable):

@@ -1,29 +1,10 @@
 """Tables whose rows are stored one by one, each a mapping of arrays."""
 
-import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 
 from samefeed._dtypes import Array
 from samefeed._formats.table import Chunked, Decoder, Table
-
-
-def version_of(path: Path) -> int:
-    """Changes when the file is replaced or written to."""
-    status = os.stat(path)
-    return hash((status.st_ino, status.st_size, status.st_mtime_ns))
-
-
-@contextmanager
-def unchanged(path: Path, version: int) -> Iterator[None]:
-    """Checks after the read, so that a change during it counts, and explains its failure."""
-    try:
-        yield
-    finally:
-        if version_of(path) != version:
-            raise OSError(f"{path} has changed since it was opened; open it anew")
 
 
 class SampleTable(Table, Decoder):

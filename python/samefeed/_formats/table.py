@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from math import prod
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samefeed._dtypes import Array
+from samefeed._formats.versions import check_version, version_of
 from samefeed._values import Shape
 
 _HEAD_BYTES = 1 << 17  # enough to tell any format, and for the longest .npy header
@@ -31,17 +33,14 @@ class MappedFile:
     """Stays mapped for as long as any of its arrays lives."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with path.open("rb") as file:
-            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._version = version_of(self._descriptor)
+        self.memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
 
     def check(self) -> None:
         """To touch a page that the file has lost would kill the process."""
-        if self.memory.size() < len(self.memory):
-            raise OSError(
-                f"{self.path} was cut from {len(self.memory)} to {self.memory.size()} bytes while "
-                "it was open; open it again once it is whole"
-            )
+        check_version(self.path, self._descriptor, self._version)
 
     def column(
         self, what: str, offset: int, shape: Shape, dtype: np.dtype[Any], fortran: bool = False

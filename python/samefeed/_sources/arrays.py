@@ -1,6 +1,5 @@
 """A table made of arrays that are already in memory, on the host or on a device."""
 
-import sys
 import threading
 import weakref
 from collections.abc import Mapping
@@ -14,8 +13,9 @@ from samefeed._device import CPU, Device
 from samefeed._dtypes import from_numpy, whole_range
 from samefeed._extras import is_instance
 from samefeed._public import public
-from samefeed._sources.base import Name, Part, Source, Spec
+from samefeed._sources.base import CheckedPart, Name, Part, Source, Spec
 from samefeed._sources.columns import gather_plan
+from samefeed._sources.owners import check_for, pins
 from samefeed._sources.stored import restore_array, store_array
 from samefeed._sources.subset import Subset
 from samefeed._sources.transfer import StagedPart, fits, upload
@@ -45,6 +45,11 @@ class Arrays(Source):
 
         self._arrays = {name: as_array(name, array) for name, array in named.items()}
         self._columns = {name: _column(name, array) for name, array in self._arrays.items()}
+        self._checks = {}
+        for name, view in self._columns.items():
+            if check := check_for(view.owner, f"array {name!r}"):
+                self._checks[name] = check
+            view.owner = (view.owner, pins(view.owner))
         lengths = {name: view.shape[0] for name, view in self._columns.items()}
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"{name!r} has {rows}" for name, rows in lengths.items())
@@ -55,8 +60,13 @@ class Arrays(Source):
         self._uploads: dict[tuple[Name, Device], View] = {}
         self._uploading = threading.Lock()
 
+    def _check(self) -> None:
+        for check in self._checks.values():
+            check()
+
     def _resident(self, names: list[Name], device: Device) -> dict[Name, View]:
         """Those of the arrays that are on `device`, after an upload if there is room."""
+        self._check()
         found = {}
         for name in names:
             place = self._columns[name].device
@@ -89,7 +99,8 @@ class Arrays(Source):
         if rest := {name: self._columns[name] for name in specs if name not in resident}:
             plan = gather_plan([(view, view.dtype) for view in rest.values()], order, CPU)
             parts.append(StagedPart(Part(list(rest), plan, rest), self._specs, specs, device))
-        return [part for part in parts if part.names]
+        parts = [part for part in parts if part.names]
+        return [CheckedPart(part, self._check) for part in parts] if self._checks else parts
 
     def _views(self, specs: Mapping[Name, Spec], device: Device) -> dict[Name, View] | None:
         resident = self._resident(list(specs), device)
@@ -107,6 +118,7 @@ class Arrays(Source):
         return [*self._columns.items(), *((key[0], view) for key, view in self._uploads.items())]
 
     def __getstate__(self) -> dict[str, Any]:
+        self._check()
         return {
             "arrays": {n: store_array(a, self._columns[n]) for n, a in self._arrays.items()},
             "structure": self._structure,
@@ -126,11 +138,11 @@ def _let_go(device: Device, arrays: object) -> None:
 
 
 def as_array(name: Name, given: Any) -> Any:
-    """Something that `view_of` reads, and whose memory its owner can no longer move."""
+    """Something that `view_of` reads. A tensor is a new one, which the owner's `set_` spares."""
     if is_instance(given, "numpy.ma", "MaskedArray") and given.mask.flatten().view(bool).any():
         raise ValueError(f"array {name!r} has masked values; fill them first, with .filled()")
     if is_instance(given, "torch", "Tensor"):
-        return _pinned_in_place(given.detach().resolve_conj().resolve_neg())
+        return given.detach().resolve_conj().resolve_neg()
     if is_instance(given, "pandas", "DataFrame") or is_instance(given, "pandas", "Series"):
         given = _from_pandas(name, given)
     elif isinstance(given, list | tuple | range):
@@ -164,14 +176,6 @@ def _from_pandas(name: Name, given: Any) -> Any:
     return array
 
 
-def _pinned_in_place(tensor: Any) -> Any:
-    if tensor.device.type == "cpu" and tensor.layout == sys.modules["torch"].strided:
-        # Exporting to NumPy makes torch refuse to reallocate the storage.
-        torch = sys.modules["torch"]
-        torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-    return tensor
-
-
 def _column(name: Name, array: Any) -> View:
     view = view_of(array, f"array {name!r}")
     if view.dtype.numpy.hasobject:
@@ -181,8 +185,4 @@ def _column(name: Name, array: Any) -> View:
         )
     if not view.shape:
         raise ValueError(f"array {name!r} is a scalar; it needs an axis of rows")
-    if isinstance(array, np.ndarray):
-        # NumPy refuses to resize an array that is weakly referenced, even with refcheck=False.
-        base = array.base if isinstance(array.base, np.ndarray) else array
-        view.owner = (array, weakref.ref(base))
     return view

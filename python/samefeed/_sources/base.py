@@ -69,6 +69,31 @@ class Part:
         return _core.ArrayMaker(self.plan, outputs).make
 
 
+class CheckedPart(Part):
+    """Reads memory that may go away, so `check` is called before each batch."""
+
+    def __init__(self, part: Part, check: Callable[[], None], slow: bool = False) -> None:
+        super().__init__(part.names, part.plan)
+        self._part, self._check, self.slow = part, check, slow or part.slow
+
+    def load(self, slot: Slot) -> Work:
+        self._check()
+        return self._part.load(slot)
+
+    def write(self, slot: Slot, pointers: list[int]) -> None:
+        self._check()
+        self._part.write(slot, pointers)
+
+    def array_maker(self, specs: Mapping[Name, Spec]) -> Callable[[Slot], dict[Name, Array]]:
+        check, make = self._check, self._part.array_maker(specs)
+
+        def checked(slot: Slot) -> dict[Name, Array]:
+            check()
+            return make(slot)
+
+        return checked
+
+
 class Source(ABC):
     """A table of rows. Slices and splits of it copy no data."""
 
@@ -90,6 +115,9 @@ class Source(ABC):
 
     def _check(self) -> None:  # noqa: B027
         """Raises if the memory behind `_views` can no longer be read."""
+
+    def _check_conversion(self, name: Name, dtype: DType) -> None:  # noqa: B027
+        """Raises if `dtype` is known to be too narrow for the field. Stored data is not scanned."""
 
     def _blocks(self) -> Blocks:
         """What `order="blocks"` means. In memory, rows have no chunks to follow."""

@@ -14,11 +14,11 @@ from samefeed._errors import byte_count, whole_number
 from samefeed._formats.table import Decoder, Mapped, Table
 from samefeed._public import public
 from samefeed._sources.arrays import Arrays
-from samefeed._sources.base import ROW_BITS, Name, Part, Source, Spec
+from samefeed._sources.base import ROW_BITS, CheckedPart, Name, Part, Source, Spec
 from samefeed._sources.cache import ChunkCache
 from samefeed._sources.chunks import Chunks
 from samefeed._sources.file_fields import check_readable, common_length, wanted_fields
-from samefeed._sources.file_parts import CachedPart, CheckedPart
+from samefeed._sources.file_parts import CachedPart
 from samefeed._sources.subset import Subset
 from samefeed._sources.transfer import StagedPart
 from samefeed._targets import View
@@ -85,6 +85,8 @@ class File(Source):
 
         arrays = {name: mapped[entry].array for name, entry in fields.items() if entry in mapped}
         self._mapped = [Arrays(arrays)] if arrays else []  # lists, which `close` empties for all
+        for source in self._mapped:
+            source._checks.clear()  # those of the maps cover them
         self._maps = list({column.file for column in mapped.values()})
         groups = [Chunks(decoder, stored, self._rows) for decoder, stored in decoded.items()]
         group_of = {entry: group for group in groups for entry in group.specs}

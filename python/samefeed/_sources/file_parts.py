@@ -1,4 +1,4 @@
-"""How a batch gets a file's fields: from a map that is checked first, or from the chunk cache."""
+"""How a batch gets a file's fields from the chunk cache."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -8,34 +8,11 @@ import numpy as np
 from samefeed import _core
 from samefeed._device import CPU
 from samefeed._dtypes import Array
-from samefeed._sources.base import Name, Part, Slot, Spec, Work
+from samefeed._sources.base import Name, Part, Slot, Spec
 from samefeed._sources.cache import ChunkCache
 from samefeed._sources.chunks import Chunks
 from samefeed._sources.columns import IN_ORDER, gather_plan
 from samefeed._targets.numpy import array_view
-
-
-class CheckedPart(Part):
-    def __init__(self, part: Part, check: Callable[[], None], slow: bool) -> None:
-        super().__init__(part.names, part.plan)
-        self._part, self._check, self.slow = part, check, slow or part.slow
-
-    def load(self, slot: Slot) -> Work:
-        self._check()
-        return self._part.load(slot)
-
-    def write(self, slot: Slot, pointers: list[int]) -> None:
-        self._check()
-        self._part.write(slot, pointers)
-
-    def array_maker(self, specs: Mapping[Name, Spec]) -> Callable[[Slot], dict[Name, Array]]:
-        check, make = self._check, self._part.array_maker(specs)
-
-        def checked(slot: Slot) -> dict[Name, Array]:
-            check()
-            return make(slot)
-
-        return checked
 
 
 class CachedPart(Part):

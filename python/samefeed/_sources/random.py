@@ -8,7 +8,7 @@ from typing import Any
 
 from samefeed import _core
 from samefeed._device import Device
-from samefeed._dtypes import STRING, Array, field_dtype
+from samefeed._dtypes import STRING, Array, DType, field_dtype
 from samefeed._errors import whole_number
 from samefeed._field import STREAM_ELEMENTS, Field, stream_id
 from samefeed._public import public
@@ -65,6 +65,14 @@ class Random(Source):
             )
         return Part(list(specs), plan)
 
+    def _check_conversion(self, name: Name, dtype: DType) -> None:
+        values = self._fields[str(name)].values
+        if dtype != self._specs[name].dtype and not values._fits(dtype):
+            raise ValueError(
+                f"field {name!r} is {values}, which dtypes= would wrap or overflow in "
+                f"{dtype.name}; use a wider dtype or a narrower range"
+            )
+
     def _stream_ends(self) -> tuple[int, int]:
         rows, steps = super()._stream_ends()
         for field in self._fields.values():
@@ -80,6 +88,13 @@ class Random(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Random.__init__(self, state["fields"])
         self._subset = Subset.restored(*state["subset"])
+
+
+class Overflowing(Random):
+    """Takes any `dtypes=`, so that checks of the kernels can reach every rule of conversion."""
+
+    def _check_conversion(self, name: Name, dtype: DType) -> None:
+        pass
 
 
 class _StringPart(Part):

@@ -8,9 +8,11 @@ import numpy as np
 
 from samefeed._device import CPU
 from samefeed._extras import is_instance
+from samefeed._portable import portable
 from samefeed._sources.columns import IN_ORDER, gather_plan
 from samefeed._targets import View
 from samefeed._targets.buffer import device_buffer
+from samefeed._targets.torch import storage_bytes
 
 _SAMPLED = 128  # elements, roughly
 
@@ -27,10 +29,16 @@ def store_array(array: Any, view: View) -> tuple[str, Any]:
         with suppress(OSError):  # the file was deleted or replaced, and only the map has the data
             restore_array("map", stored)
             return "map", stored
-    frameworks = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
-    if any(is_instance(array, *kind) for kind in frameworks):
+    is_torch = is_instance(array, "torch", "Tensor")
+    if (is_torch and array.is_shared()) or is_instance(array, "cupy", "ndarray"):  # GPUs count
         return "array", array
-    return "array", host_copy(view)
+    if is_torch and view.size:
+        # On its way to another process, torch would move it into shared memory, under our feet.
+        raw = storage_bytes(array)
+        start = view.pointer - raw.ctypes.data
+        alias = np.ndarray(view.shape, view.dtype.numpy, raw, start, view.strides)
+        return "array", portable(alias, array)
+    return "array", portable(array if isinstance(array, np.ndarray) else host_copy(view))
 
 
 def restore_array(form: str, stored: Any) -> Any:

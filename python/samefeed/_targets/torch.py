@@ -91,6 +91,12 @@ def _check_cuda(torch: Any) -> None:
         )
 
 
+def storage_bytes(tensor: Any) -> Any:
+    """A host tensor's whole storage as a NumPy array. torch then refuses to resize it."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+
+
 def note_written(tensor: Any) -> None:
     """Lets autograd refuse a backward pass through values that were overwritten."""
     if is_instance(tensor, "torch", "Tensor") and not tensor.is_inference():

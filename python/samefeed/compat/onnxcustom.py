@@ -13,6 +13,7 @@ from samefeed._dtypes import Array
 from samefeed._errors import one_of, whole_number
 from samefeed._extras import is_instance, require
 from samefeed._feed import Feed
+from samefeed._portable import portable
 from samefeed._public import public
 from samefeed._sources import Arrays
 from samefeed._sources.arrays import as_array
@@ -142,9 +143,12 @@ class OrtDataLoader:
         """The first row and the row count of each batch of one pass."""
         size, total, first = self.batch_size, self._rows, -1
         if not 0 < size < total:
+            self._source._check()
             yield 0, total
             return
         for _ in range(0, total, size):
+            if self._source._checks:
+                self._source._check()
             first = self._next_iter(first)
             if not 0 <= first < total:  # it becomes an address
                 raise IndexError(f"_next_iter gave row {first}, outside the {total} rows")
@@ -209,8 +213,9 @@ class OrtDataLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         shared = ("X_np", "y_np", "w_np", "desc", "batch_size", "random_iter")
+        self._source._check()
         return {
-            **{name: getattr(self, name) for name in shared},
+            **{name: portable(getattr(self, name)) for name in shared},
             "device": self._device_name(),
             "seed": self._seed,
             "last": self._last,

@@ -1,0 +1,32 @@
+"""What `import samefeed` adds to NumPy and ml_dtypes, in new processes."""
+
+import os
+import statistics
+import subprocess
+import sys
+
+from figures import ROUNDS, Figure
+
+BUDGET = "a budget of 50 ms"
+SCRIPT = """
+from time import perf_counter
+started = perf_counter()
+import numpy, ml_dtypes
+between = perf_counter()
+import samefeed
+print(between - started, perf_counter() - between)
+"""
+
+
+def test_the_import(benchmark, record, tmp_path):
+    # With byte code, as an installed package has, whatever the caller's settings.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path)}
+
+    def seconds():
+        printed = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment)
+        return [float(word) for word in printed.split()]
+
+    benchmark.pedantic(seconds, rounds=1, warmup_rounds=1)
+    theirs, ours = map(statistics.median, zip(*(seconds() for _ in range(ROUNDS)), strict=True))
+    peers = {"NumPy and ml_dtypes": theirs, BUDGET: 0.05}
+    record(Figure("`import samefeed`", ours, peers, {BUDGET: 1}))

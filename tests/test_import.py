@@ -1,0 +1,74 @@
+"""`import samefeed` loads only the core, and everything else still looks as if it were there."""
+
+import pickle
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+import samefeed as sf
+
+# Adding to these slows every program's start. bench/test_import.py has the time.
+OURS = """
+    _ahead _binding _blocks _capture _core _device _dtypes _errors _extras _feed _field _fill
+    _machine _makers _outputs _polygraphy _portable _progress _public _ranks _schedule _strings
+    _structure _values _windows
+    _sources _sources.arrays _sources.base _sources.columns _sources.owners _sources.random
+    _sources.stored _sources.subset _sources.transfer
+    _targets _targets.base _targets.buffer _targets.cupy _targets.numpy _targets.ort
+    _targets.protocols _targets.torch _targets.view
+"""
+OTHERS = """
+    numpy, numpy.typing, ml_dtypes, abc, collections, contextlib, ctypes, dataclasses, functools,
+    importlib.util, itertools, math, numbers, os, re, threading, types, typing, warnings, weakref
+"""
+
+
+def output_of(script, given=b""):
+    return subprocess.check_output([sys.executable, "-c", script], input=given).decode().split()
+
+
+def test_the_modules_that_the_import_loads():
+    script = f"import sys, {' '.join(OTHERS.split())}; before = set(sys.modules)\n"
+    loaded = output_of(script + "import samefeed; print(*set(sys.modules) - before)")
+    assert set(loaded) == {"samefeed", *(f"samefeed.{name}" for name in OURS.split())}
+
+
+def test_names_are_there_before_they_are_loaded():
+    script = """if True:
+        import pickle, sys
+        import samefeed as sf
+        assert {*sf.__all__, "compat", "calibration"} <= set(dir(sf))
+        assert "onnxcustom" in dir(sf.compat)
+        print(len(pickle.load(sys.stdin.buffer)), sf.compat.onnxcustom.OrtDataLoader.__name__)
+        print(sf.calibration.tensorrt_calibrator.__name__)
+        from samefeed import *
+        assert all(globals()[name].__name__ == name for name in sf.__all__)
+        assert not {"onnx", "onnxruntime", "torch", "rich", "h5py"} & set(sys.modules)
+    """
+    found = output_of(script, pickle.dumps(sf.DummyDataset((5, 2))))
+    assert found == ["5", "OrtDataLoader", "tensorrt_calibrator"]
+
+
+def test_any_module_may_be_the_first_to_load():
+    """A cycle of imports would work in one order only."""
+    names = [each.name for each in pkgutil.iter_modules(sf.__path__) if each.name != "__main__"]
+    names += [f"compat.{name}" for name in sf.compat.__all__] + ["_sources.file"]
+    script = f"""if True:
+        import importlib, sys, samefeed
+        core = set(sys.modules)
+        for name in {names}:
+            importlib.import_module("samefeed." + name)
+            for each in [each for each in sys.modules if each.startswith("samefeed.")]:
+                if each not in core:
+                    del sys.modules[each]
+            print(name)
+    """
+    assert output_of(script) == names
+
+
+@pytest.mark.parametrize("module", [sf, sf.compat])
+def test_an_unknown_name(module):
+    with pytest.raises(AttributeError, match="no attribute 'Fede'"):
+        _ = module.Fede
