@@ -13,13 +13,15 @@ CPP := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.c
 # One architecture builds several times faster than all. `CUDAARCHS=` builds all.
 export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90)
 
-.PHONY: run test test-faults test-models test-arm test-sanitizers test-integration lint bench gpu-check clean
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
+.PHONY: run test test-install test-faults test-models test-arm test-sanitizers test-integration lint bench gpu-check clean
 
 run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
 
 test: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q $(PARALLEL) -m "not (faults or models or arm or sanitizers)"
+	$(PYTEST) -q $(PARALLEL) -m "not (faults or install or models or arm or sanitizers)"
 	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not faults"
 
 test-faults: $(VENV)/.built $(VENV)/.dev build/simde
@@ -38,6 +40,10 @@ test-sanitizers: $(VENV)/.built $(VENV)/.dev
 test-models: $(VENV)/.built $(VENV)/.dev build/models
 	$(PIP) install -r tests/real_models/requirements-export.txt
 	$(PYTEST) -q $(PARALLEL) -m models tests/real_models
+
+test-install: $(VENV)/.built $(VENV)/.dev build/toolkit
+	$(PIP) install -r tests/install/requirements.txt
+	$(PYTEST) -q -n 2 --dist loadfile --timeout 1200 -m install tests/install
 
 # The wheel is built without CUDA, so that build is tested too.
 test-integration: $(VENV)/.tools
@@ -62,15 +68,22 @@ bench: $(VENV)/.built $(VENV)/.dev
 	"$(BIN)/python" bench/report.py build/bench.json build/bench-tensorflow.json
 
 gpu-check:
-	$(PYTHON) tools/gpu_check.py
+	"$(PYTHON)" tools/gpu_check.py
 
 clean:
 	rm -rf build $(VENV)
 
+# An environment whose Python has gone is made again. One that works keeps its packages.
+ifeq ($(realpath $(VENV)/bin/python),)
+.PHONY: $(VENV)/.tools
+endif
 $(VENV)/.tools:
 	@command -v $(CXX) >/dev/null || { echo "samefeed needs a C++17 compiler: install g++, or set CXX"; exit 1; }
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) install "pip>=23.1" scikit-build-core pybind11 cmake ninja
+	@command -v "$(PYTHON)" >/dev/null || { echo "samefeed needs Python 3.10 or later: install it, or set PYTHON"; exit 1; }
+	@"$(PYTHON)" tools/check_python.py
+	test -f $(VENV)/pyvenv.cfg -a -x $(VENV)/bin/python || "$(PYTHON)" -m venv --clear $(VENV)
+	@$(PIP) --version >/dev/null 2>&1 || "$(BIN)/python" -m ensurepip >/dev/null
+	$(PIP) install "pip>=23.1" "scikit-build-core>=0.11" "pybind11>=2.13" cmake ninja
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools $(NATIVE)
@@ -85,6 +98,10 @@ $(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
 build/models: $(VENV)/.tools tests/real_models/requirements.txt
 	rm -rf $@
 	$(PIP) install --no-deps --target $@ -r tests/real_models/requirements.txt
+
+# NVIDIA's compiler from PyPI, for machines with no toolkit. nvcc is in nvidia/cu13/bin.
+build/toolkit: | $(VENV)/.tools
+	$(PIP) install --target $@ "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"
 
 # Where the CPU lacks AVX-512, those kernels are tested through SIMDe.
 build/simde:
