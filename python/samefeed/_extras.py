@@ -21,6 +21,15 @@ def install_command(extra: str) -> str:
     return f"pip install '.[{extra}]'"
 
 
+def _extra_for(package: str) -> str:
+    from importlib.metadata import distributions  # slow to import
+
+    # The onnx extra would install onnxruntime over the files of onnxruntime-gpu.
+    if _EXTRA_OF[package] == "onnx" and any(distributions(name="onnxruntime-gpu")):
+        return "onnx-gpu"
+    return _EXTRA_OF[package]
+
+
 def require(module: str) -> ModuleType:
     """Imports `module`, or says which extra brings it."""
     try:
@@ -29,10 +38,11 @@ def require(module: str) -> ModuleType:
         package = module.partition(".")[0]
         if (error.name or package).partition(".")[0] != package:
             raise  # it is installed, but broken
-        extra = _EXTRA_OF[package]
+        extra = _extra_for(package)
         raise ImportError(
             f"this needs {package}, which comes with samefeed[{extra}]; "
             f"in samefeed's source folder run: {install_command(extra)}"
+            + (f", or with CUDA 13: {install_command('cupy-cuda13')}" if extra == "cupy" else "")
         ) from error
 
 

@@ -1,0 +1,1 @@
+"""samefeed, built and installed as its users do it. `make test-install` runs these."""
