@@ -265,6 +265,21 @@ def test_a_classical_model_counts_its_features():
     assert run_unaided(model, 4) == [(4, 3)]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Scan()",
+        "y = Conv<strides = [0]>(x, x)",
+        "y = Transpose<perm = [7, 7, 7]>(x)",
+        "y = Add(x, y)",
+        "y = SpaceToDepth(x)",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:found no sizes that fit")
+def test_a_broken_node_is_left_for_the_runtime_to_report(body):
+    assert describe(model_of("float[N, 2, 2] x", body)).shape("x") == (1, 2, 2)
+
+
 def test_audio_follows_the_sample_rate_given():
     model = build("float[N, ?] audio, int64 sr")
     assert describe(model, values={"sr": sf.Constant(8000)}).shape("audio") == (1, 8000)

@@ -101,7 +101,7 @@ class Step:
     _checks: int = 0
 
     def tensor(self, slot: int) -> Tensor:
-        return self.inputs[slot] if slot < len(self.inputs) else UNKNOWN
+        return self.inputs[slot] if 0 <= slot < len(self.inputs) else UNKNOWN
 
     def has(self, slot: int) -> bool:
         return slot < len(self.inputs) and bool(self.operator.inputs[slot])
