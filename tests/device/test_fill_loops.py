@@ -61,7 +61,6 @@ def test_8_bit_coins(dtype):
 @pytest.mark.parametrize("order", ["sequential", "shuffle"])
 def test_float32_stored_in_16_bits(stored, order):
     values = [*edges_of_shortcuts("float32"), sf.Normal(0, 4e4), sf.Uniform(-1e-4, 1e-4)]
-    values = [each for each in values if each._fits(DTYPES[stored])]  # a feed refuses the rest
     source = random_of(values, (1100,), "float32", rows=50)
     check_twins(source, 3, at=(2,), order=order, dtypes=dict.fromkeys(source.fields, stored))
 
