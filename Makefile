@@ -15,17 +15,21 @@ export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90
 
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
-.PHONY: run test test-install test-faults test-models test-arm test-sanitizers test-integration lint bench gpu-check clean
+.PHONY: run test test-install test-faults test-models test-arm test-sanitizers test-stress test-integration lint bench gpu-check clean
 
 run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
 
 test: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q $(PARALLEL) -m "not (faults or install or models or arm or sanitizers)"
-	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not faults"
+	$(PYTEST) -q $(PARALLEL) -m "not (faults or install or models or arm or sanitizers or stress)"
+	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not (faults or stress)"
 
 test-faults: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q -n 2 -m faults
+
+test-stress: $(VENV)/.built $(VENV)/.dev build/simde
+	$(PYTEST) -q --timeout 400 tests/test_stress.py
+	$(PYTEST) -q --timeout 400 tests/test_stress.py --standin -m gpu
 
 test-arm: $(VENV)/.built $(VENV)/.dev
 	@for tool in aarch64-linux-gnu-g++ clang++ qemu-aarch64; do command -v $$tool >/dev/null || \
