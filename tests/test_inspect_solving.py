@@ -272,12 +272,16 @@ def test_a_classical_model_counts_its_features():
         "y = Conv<strides = [0]>(x, x)",
         "y = Transpose<perm = [7, 7, 7]>(x)",
         "y = Add(x, y)",
-        "y = SpaceToDepth(x)",
+        "y = Einsum(x)",
     ],
 )
-@pytest.mark.filterwarnings("ignore:found no sizes that fit")
 def test_a_broken_node_is_left_for_the_runtime_to_report(body):
     assert describe(model_of("float[N, 2, 2] x", body)).shape("x") == (1, 2, 2)
+
+
+def test_an_operator_that_no_size_suits_is_named():
+    with pytest.warns(UserWarning, match="SpaceToDepth node 'y' needs 4 axes, not 3"):
+        describe(model_of("float[N, 2, 2] x", "y = SpaceToDepth(x)"))
 
 
 def test_audio_follows_the_sample_rate_given():
