@@ -13,6 +13,7 @@ import pytest
 from polygraphy.json import load_json
 
 from onnx_models import lookup, renamed, save
+from quantized import mlp, normal
 from samefeed._cli import main
 from samefeed._cli.terminal import shell_command
 
@@ -102,6 +103,25 @@ def test_export(samefeed, name, form, names):
         copy, test = last.split(" && ")
         subprocess.run(["bash", "-c", copy], check=True)
         assert onnx.load(words_of(test)[1]).graph.input[0].name == name
+
+
+@each_name
+def test_calibrate(samefeed, name, capfd, tmp_path):
+    model = renamed(renamed(mlp(), "x", name), "y", f"{name}.out")
+    for node in model.graph.node:
+        node.name = f"{name}.{node.output[0]}"
+    save(model, tmp_path)
+    np.savez("rows.npz", **{f"{name}.rows": normal(20, 64)})
+    flags = ["calibrate", "model.onnx", "--data=rows.npz", "--output=-out.x", "--force"]
+    assert main(flags) == 0
+    out, err = capfd.readouterr()
+    assert all(line.isprintable() for line in (out + err).split("\n"))
+    assert f"\n{NAMES[name]}   " in out and f"\n{NAMES[name]}.out   " in out
+    assert onnx.load("-out.x").graph.input[0].name == name
+    assert main([*flags, "--json"]) == 0
+    report = json.loads(capfd.readouterr().out)
+    assert list(report["errors"]) == [f"{name}.out"]
+    assert report["layers"] and all(layer.startswith(name) for layer in report["layers"])
 
 
 def test_no_word_is_left_for_zsh_to_expand():

@@ -125,8 +125,8 @@ def test_a_gather_of_more_than_2_to_the_32_elements(rows):
     table = np.zeros((rows, -(-HUGE // rows)), np.uint8)  # takes no memory where it stays zero
     for start in ends_of(table.size):
         table.ravel()[start : start + 8192] = stream_at(start)
-    flat = sf.Feed(sf.Arrays(table)[::-1], rows)[0][0][::-1]
+    batch = sf.Feed(sf.Arrays(table)[::-1], rows)[0][::-1]
     width = table.shape[1]
     for start in ends_of(table.size):
         places = np.divmod(np.arange(start, start + 8192), width)
-        np.testing.assert_array_equal(flat[places], stream_at(start))
+        np.testing.assert_array_equal(batch[places], stream_at(start))

@@ -42,7 +42,8 @@ def staged(path: str, is_folder: bool, force: bool, ours: re.Pattern[str]) -> It
     except OSError as error:
         # A failed write names no file, or one of which the caller has never heard.
         hidden = str(error.filename).startswith(str(home / ".samefeed-"))
-        if hidden or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if hidden or (full and error.filename is None):
             raise OSError(error.errno, error.strerror, path) from None
         raise
 

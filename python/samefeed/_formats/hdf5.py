@@ -1,7 +1,10 @@
 """HDF5, through h5py. Contiguous datasets are mapped."""
 
+import atexit
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -117,6 +120,32 @@ class Hdf5Table(Table):
         self._file.close()
 
 
+class _Gate:
+    """Keeps daemon threads out of h5py once the interpreter is exiting.
+
+    One that was stopped in there would keep h5py's lock, for which closing the file waits forever.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._shut = threading.RLock(), False
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        self._shut = True
+        with self._lock:
+            pass
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        with self._lock:
+            if self._shut and threading.current_thread().daemon:
+                raise SystemExit  # which ends a thread quietly
+            yield
+
+
+_gate = cache(_Gate)  # made after h5py is loaded, so that it shuts before h5py's own hooks run
+
+
 class _Chunks(Decoder):
     """HDF5 reads with pread, so a forked child can go on with the handle that it inherits."""
 
@@ -126,7 +155,7 @@ class _Chunks(Decoder):
         # The low-level calls, since Dataset.read_direct costs more than a small chunk's decoding.
         self._dataset, self._space = dataset.id, dataset.id.get_space()
         self._row_shape, self._new_space = dataset.shape[1:], h5py.h5s.create_simple
-        self._storage = Storage(dataset)
+        self._storage, self._gate = Storage(dataset), _gate()
         self._type = h5py.h5t.py_create(dataset.dtype.newbyteorder("="))
 
     def decode(self, first: int, outs: Mapping[str, Array]) -> None:
@@ -134,7 +163,8 @@ class _Chunks(Decoder):
         if out.size == 0:
             return
         shape = (len(out), *self._row_shape)
-        with _reading(f"{self._what}, rows {first} to {first + len(out) - 1},"):
+        rows = f"rows {first} to {first + len(out) - 1}"
+        with self._gate.passing(), _reading(f"{self._what}, {rows},"):
             self._space.select_hyperslab((first, *(0 for _ in self._row_shape)), shape)
             self._dataset.read(self._new_space(shape), self._space, out, self._type)
             self._storage.check(first, first + len(out))
