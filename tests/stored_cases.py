@@ -1,0 +1,175 @@
+"""What users may have stored. Run it to add new cases to pinned/v1; it never rewrites an old one.
+
+Paths are relative to that folder, which is the working directory for all that is here.
+"""
+
+import json
+import os
+import pickle
+import struct
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import samefeed as sf
+from samefeed.compat import neural_compressor
+
+FOLDER = Path(__file__).resolve().parent / "pinned" / "v1"
+FIELDS = {
+    "uniform": sf.Field((2,), "float16", sf.Uniform(-1, 2)),
+    "normal": sf.Field((3,), "bfloat16", sf.Normal(1, 2)),
+    "integers": sf.Field((), "int32", sf.Integers(-5, 999)),
+    "coins": sf.Field((2,), "bool", sf.Bernoulli(0.3), batched=False, host=True),
+    "mask": sf.Field((4,), "int8", sf.Prefix(1, 4)),
+    "fixed": sf.Field((2,), "int64", sf.Constant([3, 4])),
+    "words": sf.Field((2,), "string"),
+    "texts": sf.Field((2,), "string", sf.Constant(["größe", "b"])),
+}
+X, Y = np.arange(69, dtype=np.float32).reshape(23, 3), np.arange(23)
+EXPORTS = {
+    "polygraphy": "inputs.json",
+    "npz": "batches.npz",
+    "onnx-test": "onnx-test",
+    "trtexec": "trtexec",
+}
+
+
+def exported_feed():
+    return sf.Feed(sf.Random({name: FIELDS[name] for name in ("uniform", "integers")}), 2, steps=3)
+
+
+def mixed_arrays():
+    arrays = (X[:, ::2].astype(">f4"), X.astype(ml_dtypes.bfloat16), Y.astype("U2"))
+    return sf.Arrays(arrays).split(0.8, seed=3)[0][1:]
+
+
+FEEDS = {
+    "endless": lambda: sf.Feed(sf.Random(FIELDS), 3, seed=2**63 + 1, steps=4),
+    "shuffle": lambda: sf.Feed(
+        sf.Random(FIELDS, 29), 3, order="shuffle", shard=(1, 2), dtypes={"integers": "float32"}
+    ),
+    "split": lambda: sf.Feed(mixed_arrays(), 4, order="shuffle", last="wrap", seed=5),
+    "windows": lambda: sf.Feed(
+        sf.Arrays({"x": X, "y": Y}), 5, order="windows", structure=("y", "x")
+    ),
+    "blocks": lambda: sf.Feed(sf.Arrays(Y), 4, order=sf.Blocks(3, 2), last="drop"),
+    "plain-blocks": lambda: sf.Feed(sf.Random({"y": FIELDS["integers"]}, 10**6), 4, order="blocks"),
+    "memory-map": lambda: sf.Feed(sf.Arrays(np.load("x.npy", mmap_mode="r")[2:]), 4),
+    "npy": lambda: sf.Feed(sf.open("x.npy", memory=200), 4, order="blocks"),
+    "hdf5": lambda: sf.Feed(sf.open("table.h5", {"a": "x"}, memory=200)[3:], 4, order="blocks"),
+    "exported-npz": lambda: sf.Feed(sf.open("batches.npz"), order="shuffle"),
+    "exported-json": lambda: sf.Feed(sf.open("inputs.json")),
+}
+
+
+def midway(feed):
+    feed.set_epoch(2)
+    next(iter(feed))
+    return feed
+
+
+def resumed(feed):
+    feed.load_state_dict(midway(feed).state_dict())
+    return feed
+
+
+def after_a_pass(loader):
+    continued(loader)
+    return loader
+
+
+def dummy():
+    return sf.DummyDataset([(7, 2), (7, 3)], dtype=["float32", "int8"], seed=4)
+
+
+PICKLES = {
+    **{f"feed-{name}": lambda make=make: resumed(make()) for name, make in FEEDS.items()},
+    "feed-in-a-loop": lambda: midway(FEEDS["shuffle"]()),
+    "DataLoader": lambda: after_a_pass(sf.DataLoader(3, 2, {"x": ("float32", (2,))}, (1, 5))),
+    "StreamingDataLoader": lambda: sf.StreamingDataLoader(["inputs.json"]),
+    "OrtDataLoader": lambda: after_a_pass(sf.OrtDataLoader(X, Y, batch_size=5, seed=2)),
+    "DummyDataset": dummy,
+    "DummyDatasetV2": lambda: after_a_pass(sf.DummyDatasetV2((2,), (1,), seed=4)),
+    "BaseDataLoader": lambda: after_a_pass(sf.BaseDataLoader(dummy(), 2, shuffle=True, seed=6)),
+    "BatchSampler": lambda: neural_compressor.BatchSampler(
+        neural_compressor.SequentialSampler(dummy(), False), 2
+    ),
+}
+PICKLES["others"] = lambda: [
+    neural_compressor.IterableSampler([1]),
+    neural_compressor.IndexFetcher([1], neural_compressor.default_collate, False, False),
+]
+
+
+def _plain(value):
+    if isinstance(value, dict):
+        return [[name, _plain(each)] for name, each in value.items()]
+    if isinstance(value, list | tuple):
+        return [type(value).__name__, *map(_plain, value)]
+    if isinstance(value, np.ndarray):
+        content = value.tolist() if value.dtype.hasobject else value.tobytes().hex()
+        return [value.dtype.name, value.shape, content]
+    return value
+
+
+def continued(stored):
+    """A digest of where it stands, and of what its next two passes give."""
+    seen = [stored.state_dict()] if isinstance(stored, sf.Feed) else []
+    if isinstance(stored, list):
+        sampler, fetch = stored
+        seen += [len(sampler), fetch([0, 0])]
+    else:
+        if isinstance(stored, sf.CalibrationReader):
+            seen.append(stored.get_next())
+        for _ in range(2):
+            loop = stored.iter_numpy() if isinstance(stored, sf.OrtDataLoader) else stored
+            seen.append(list(islice(loop, 9)))
+    if isinstance(stored, sf.Feed):
+        seen[0] = [seen[0][key] for key in ("epoch", "row", "step")]
+    return sha256(json.dumps(_plain(seen)).encode()).hexdigest()[:16]
+
+
+def movable_pickle(value):
+    """With relative paths. Protocol 3 has no frames, whose lengths would have to change too."""
+
+    def spelled(path):
+        return struct.pack("<I", len(os.fsencode(path))) + os.fsencode(path)
+
+    data = pickle.dumps(value, 3)
+    for path in FOLDER.iterdir():
+        data = data.replace(spelled(path), spelled(path.name))
+    return data
+
+
+def _write_files():
+    import h5py
+
+    np.save("x.npy", X)
+    with h5py.File("table.h5", "w") as file:
+        file.create_dataset("x", data=X, chunks=(2, 3), compression="gzip")
+    for form, name in EXPORTS.items():
+        sf.export(exported_feed(), name, form)
+    Path("index.json").write_text('{"pickles": {}, "states": {}}')
+
+
+def _add_new_cases():
+    index = json.loads(Path("index.json").read_text())
+    for name in PICKLES.keys() - index["pickles"].keys():
+        original = PICKLES[name]()
+        Path(f"{name}.pickle").write_bytes(movable_pickle(original))
+        index["pickles"][name] = continued(original)
+    for name in FEEDS.keys() - index["states"].keys():
+        feed = resumed(FEEDS[name]())
+        index["states"][name] = {"state": feed.state_dict(), "then": continued(feed)}
+    Path("index.json").write_text(json.dumps(index, indent=1, sort_keys=True) + "\n")
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    os.chdir(FOLDER)
+    if not Path("index.json").exists():
+        _write_files()
+    _add_new_cases()
