@@ -28,7 +28,7 @@ test-faults: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q -n 2 -m faults
 
 test-stress: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q --timeout 400 tests/test_stress.py
+	$(PYTEST) -q --timeout 400 -m stress tests/test_stress.py tests/test_docs.py
 	$(PYTEST) -q --timeout 400 tests/test_stress.py --standin -m gpu
 
 test-arm: $(VENV)/.built $(VENV)/.dev

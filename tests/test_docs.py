@@ -1,25 +1,115 @@
-"""The snippets of the manual run."""
+"""The snippets of the manual run, and its links lead somewhere."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import h5py
+import numpy as np
+import onnx
 import pytest
+import torch
 
-ROOT = Path(__file__).parents[1]
+import samefeed as sf
+from onnx_models import build
+from samefeed._cli import main
+from snippets import PAGES, ROOT, blocks, needs, run_python
+from test_distributed import finished, torchrun
 
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/calibration.md", "docs/datasets.md", "docs/files.md"]
+_TOKENS = "int64[batch, sequence_length]"
+ENCODER = build(
+    f"{_TOKENS} input_ids, {_TOKENS} attention_mask",
+    "words = Gather(table, input_ids) y = ReduceMean<keepdims = 0>(words)",
+    "float y",
+    table=(30522, 4),
 )
-def test_snippets_run(page, tmp_path, monkeypatch):
+CLASSIFIER = build(
+    "float[batch, 1, 8, 8] pixel_values",
+    "y = Conv(pixel_values, w)",
+    "float[batch, 4, 6, 6] y",
+    w=(4, 1, 3, 3),
+)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Holds the files that the manual speaks of."""
     monkeypatch.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        exec(compile(snippet, page, "exec"), {})
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for name in ("model.onnx", "minilm.onnx"):
+        onnx.save(ENCODER, name)
+    onnx.save(CLASSIFIER, "digits.onnx")
+    for name in ("val.h5", "digits.h5"):
+        with h5py.File(name, "w") as file:
+            file["images"] = np.random.default_rng(0).random((40, 1, 8, 8), np.float32)
+    return tmp_path
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def pages_with(language):
+    return [page for page in PAGES if any(not needs(block) for block in blocks(page, language))]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_snippets(page, folder):
+    given = {"x": np.ones((64, 2)), "y": np.arange(64), "epochs": 1, "sf": sf, "torch": torch}
+    assert run_python(page, given if page == "docs/distributed.md" else {})
+
+
+def run_command(program, *words):
+    if program == "samefeed":
+        return main(words)
+    if program == "torchrun":
+        _, ranks, *command = words
+        with torchrun(int(ranks), *command) as job:
+            return finished(job)[0]
+    return subprocess.run([Path(sys.executable).with_name(program), *words]).returncode
+
+
+def commands(page):
+    """Those of `make`, `pip` and `pytest` are what CI itself runs."""
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    split = (shlex.split(line, comments=True) for line in lines)
+    return [words for words in split if words[:1] in (["samefeed"], ["polygraphy"], ["torchrun"])]
+
+
+def with_commands():
+    for page in filter(commands, PAGES):
+        slow = any(words[0] == "torchrun" for words in commands(page))
+        yield pytest.param(page, marks=[pytest.mark.stress] * slow)
+
+
+@pytest.mark.parametrize("page", list(with_commands()))
+def test_shell_snippets(page, folder):
+    for words in commands(page):
+        onnx.save(CLASSIFIER if "val.h5" in words else ENCODER, "model.onnx")
+        assert run_command(*words) == 0, shlex.join(words)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_block_has_a_known_language(page):
+    """Or the tests above would pass it by."""
+    fences = re.findall(r"^```(\w*)$", (ROOT / page).read_text(), re.MULTILINE)
+    assert set(fences[::2]) <= {"python", "sh", "text", "pycon"}
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    path = ROOT / page
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text())) == {
+        *PAGES[1:]
+    }

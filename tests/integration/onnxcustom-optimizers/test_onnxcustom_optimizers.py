@@ -8,6 +8,7 @@ from onnxcustom.training import data_loader, optimizers
 from onnxcustom.training.sgd_learning_rate import LearningRateSGD
 
 from samefeed import OrtDataLoader
+from snippets import run_python
 from test_ort_data_loader import *  # noqa: F403  (the whole contract, on this runtime)
 from test_ort_data_loader import NAMES, WAYS, Recorder, data, one_pass
 
@@ -108,3 +109,9 @@ def test_the_originals_pickled_state_loads():
     ours = object.__new__(OrtDataLoader)
     ours.__setstate__(theirs.__getstate__())
     np.testing.assert_equal(one_pass(ours, "ortvalue"), one_pass(theirs, "ortvalue"))
+
+
+def test_the_manual_swaps_our_class_in(monkeypatch):
+    monkeypatch.setattr(optimizers, "OrtDataLoader", data_loader.OrtDataLoader)  # to be put back
+    assert run_python("docs/moving-over.md", {}, needing="onnxcustom") == 1
+    assert optimizers.OrtDataLoader is OrtDataLoader
