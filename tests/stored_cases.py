@@ -94,6 +94,10 @@ PICKLES = {
     "DummyDataset": dummy,
     "DummyDatasetV2": lambda: after_a_pass(sf.DummyDatasetV2((2,), (1,), seed=4)),
     "BaseDataLoader": lambda: after_a_pass(sf.BaseDataLoader(dummy(), 2, shuffle=True, seed=6)),
+    "CalibrationReader-feed": lambda: after_a_pass(
+        sf.CalibrationReader(midway(FEEDS["endless"]()))
+    ),
+    "CalibrationReader-spool": lambda: after_a_pass(sf.CalibrationReader(iter(FEEDS["endless"]()))),
     "BatchSampler": lambda: neural_compressor.BatchSampler(
         neural_compressor.SequentialSampler(dummy(), False), 2
     ),

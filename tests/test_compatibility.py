@@ -101,7 +101,7 @@ def test_every_public_class_is_in_a_stored_pickle():
         if isinstance(value, type)
     }
     missing = {name for name in classes if f"\n{name}\n".encode() not in stored}
-    assert missing == {"IterableFetcher", "CalibrationReader"}  # the first holds a live iterator
+    assert missing == {"IterableFetcher"}  # it holds a live iterator
 
 
 def contents(path):

@@ -188,14 +188,14 @@ def test_calibrate_on_a_disk_that_fills_at_any_point(model, tmp_path):
     for size in (0, 3000, len(whole) - 1):
         with files_end_at(size), pytest.raises(OSError) as caught:
             sf.calibrate(model, iter(batches), output, force=True)
-        assert caught.value.errno == errno.EFBIG
+        assert caught.value.errno == errno.EFBIG and str(tmp_path) in str(caught.value)
         assert sorted(os.listdir()) == ["int8.onnx", model] and output.read_bytes() == whole
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("rows", [1, 5000])
 def test_a_readers_spool_on_a_full_disk(model, rows):
-    with files_end_at(3000), pytest.raises(OSError, match="too large"):
+    with files_end_at(3000), pytest.raises(OSError, match=r"too large.*TMPDIR"):
         sf.CalibrationReader([{"x": normal(rows, 64)}] * 20)
     assert os.listdir() == [model]
 

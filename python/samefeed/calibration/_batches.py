@@ -26,11 +26,14 @@ Naming = Callable[[list[Any]], Mapping[str, Any]]
 class Steps:
     """Steps of the epoch that a feed was in. They are indexed, so the feed never moves on."""
 
-    def __init__(self, feed: Feed, count: int, keys: Mapping[str, Any]) -> None:
-        self._feed, self._epoch, self._count, self._keys = feed, feed.epoch, count, dict(keys)
+    def __init__(self, feed: Feed, count: int, keys: Mapping[str, Any], epoch: int) -> None:
+        self._feed, self._epoch, self._count, self._keys = feed, epoch, count, dict(keys)
 
     def __len__(self) -> int:
         return self._count
+
+    def stored(self) -> dict[str, Any]:
+        return {"feed": self._feed, "count": self._count, "keys": self._keys, "epoch": self._epoch}
 
     def tensors(self, step: int) -> dict[str, Any]:
         """Where the feed makes them."""
@@ -67,10 +70,10 @@ def fixed_batches(batches: Any, steps: int | None, naming: Naming) -> Batches:
         made = (_named(named_tensors(batches, step, epoch)) for step in range(count))
         return _spooled(made, naming)
     keys = naming(list(named_tensors(batches, 0, epoch)))
-    every = Steps(batches, count, keys)
+    every = Steps(batches, count, keys, epoch)
     if batches._slot(count - 1, epoch)[1] == batches._slot(0, epoch)[1]:
         return Batches(every)
-    return Batches(Steps(batches, count - 1, keys), every[count - 1])
+    return Batches(Steps(batches, count - 1, keys, epoch), every[count - 1])
 
 
 def naming_by(names: Names) -> Naming:

@@ -1,12 +1,13 @@
 """`CalibrationReader`."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samefeed._errors import whole_number
+from samefeed._portable import portable
 from samefeed._public import public
-from samefeed.calibration._batches import Batch, Names, fixed_batches, naming_by
+from samefeed.calibration._batches import Batch, Names, Steps, fixed_batches, naming_by
+from samefeed.calibration._spool import Spool
 
 
 @public
@@ -67,8 +68,25 @@ class CalibrationReader:
             raise StopIteration
         return batch
 
+    def __copy__(self) -> "CalibrationReader":
+        """The batches never change, so only the position is a copy's own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "CalibrationReader":
-        return copy.copy(self)  # the batches never change, so only the position is a copy's own
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"next": self._next, "end": self._end}
+        if isinstance(self._batches, Steps):
+            return state | {"steps": self._batches.stored()}
+        spooled = map(self._batches.__getitem__, range(len(self)))
+        return state | {"batches": [{n: portable(a) for n, a in each.items()} for each in spooled]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._batches = Steps(**state["steps"]) if "steps" in state else Spool(state["batches"])
+        self._next, self._end = state["next"], state["end"]
 
     def __repr__(self) -> str:
         return f"<CalibrationReader at batch {self._next} of {len(self)}>"

@@ -6,8 +6,8 @@ import shutil
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from samefeed._dtypes import Array
 from samefeed._errors import byte_count
@@ -16,11 +16,21 @@ MOST_BATCHES = 1_000_000
 _CURE = "if they never end, say how many `steps` to take"
 
 
+@contextmanager
+def naming_the_disk() -> Iterator[None]:
+    """For writes to temporary files, whose errors do not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        reason = f"{error.strerror}; point TMPDIR at a larger disk"
+        raise OSError(error.errno, reason, tempfile.gettempdir()) from None
+
+
 class Spool:
     """Reads move no file position, so threads, copies and forked children may share it."""
 
     def __init__(self, batches: Iterable[dict[str, Array]] = ()) -> None:
-        self._file = tempfile.TemporaryFile(prefix="samefeed-")  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0, prefix="samefeed-")  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.close)
         self._room = shutil.disk_usage(tempfile.gettempdir()).free // 2
         self._ends = array("q", [0])
@@ -37,8 +47,10 @@ class Spool:
                 f"free space in {tempfile.gettempdir()}; {_CURE}, and else point TMPDIR at a "
                 "larger disk"
             )
-        self._file.write(record)
-        self._file.flush()
+        left = memoryview(record)
+        with naming_the_disk():
+            while left:
+                left = left[self._file.write(left) :]
         self._ends.append(self._ends[-1] + len(record))
 
     def __len__(self) -> int:
@@ -52,6 +64,3 @@ class Spool:
             record += os.pread(self._file.fileno(), end - start - done, start + done)
         batch: dict[str, Array] = pickle.loads(record)
         return batch
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Spool, ([self[index] for index in range(len(self))],)

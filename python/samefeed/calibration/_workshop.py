@@ -12,6 +12,7 @@ from samefeed._dtypes import Array
 from samefeed._extras import require
 from samefeed.calibration._graphs import all_graphs
 from samefeed.calibration._rows import Step
+from samefeed.calibration._spool import naming_the_disk
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto
@@ -72,7 +73,7 @@ class Workshop:
             if into is not tensor:
                 into.CopyFrom(tensor)
             return
-        with (self._folder / _WEIGHTS).open("ab") as file:
+        with naming_the_disk(), (self._folder / _WEIGHTS).open("ab") as file:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offset = file.tell()
             file.write(raw)
