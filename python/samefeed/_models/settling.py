@@ -136,7 +136,7 @@ class _Settler:
                 refusal = runner.run(self._trial_fields(candidate))
                 if refusal is None:
                     tried = f"trial run {len(refusals) + 1}" if refusals else "a trial run"
-                    if candidate.changes == {
+                    if self._batch and candidate.changes == {
                         **first.changes,
                         **self._batch_of(self._sizes.batch.size),
                     }:
