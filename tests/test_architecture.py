@@ -15,7 +15,7 @@ LAYERS = [
     {"_sources"},
     {"_schedule", "_makers", "_models"},
     {"_feed"},
-    {"_export", "_fitting", "_peek", "_tf_data"},
+    {"_export", "_fitting"},
     {"calibration", "compat"},
     {"_cli"},
 ]

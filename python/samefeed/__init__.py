@@ -28,7 +28,7 @@ _LAZY = {
     "export": "_export",
     "inspect": "_models",
     "open": "_sources.file",
-    "to_tf_dataset": "_tf_data",
+    "to_tf_dataset": "compat._tf_data",
 }
 _PACKAGES = ("calibration", "compat")
 
@@ -38,8 +38,8 @@ if _typing.TYPE_CHECKING:
     from samefeed._export import export
     from samefeed._models import inspect
     from samefeed._sources.file import open
-    from samefeed._tf_data import to_tf_dataset
     from samefeed.calibration import CalibrationReader, calibrate
+    from samefeed.compat._tf_data import to_tf_dataset
     from samefeed.compat.neural_compressor import BaseDataLoader, DummyDataset, DummyDatasetV2
     from samefeed.compat.onnxcustom import OrtDataLoader
     from samefeed.compat.polygraphy import DataLoader, StreamingDataLoader

@@ -8,9 +8,9 @@ import numpy as np
 from samefeed._dtypes import DTYPES, Array
 from samefeed._extras import is_instance, require
 from samefeed._feed import Feed
-from samefeed._peek import peek
 from samefeed._public import public
 from samefeed._targets.buffer import Buffer
+from samefeed.compat._peek import peek
 
 _SCALARS = (str, bytes, int, float, complex, np.generic)
 
