@@ -91,3 +91,12 @@ def test_a_classifiers_list_of_maps_is_accepted(bench, inputs):
     model.graph.output.append(helper.make_value_info("y", maps))
     status, out, err = bench(model, "--batch-size=1,4")
     assert (status, err, out.count("%")) == (0, "", 2)
+
+
+@pytest.mark.parametrize(("element", "bound"), [("float", True), ("string", False)])
+def test_an_optional_input_is_given_as_its_tensor(bench, element, bound):
+    tensor = f"{element}[N, 4]"
+    model = build(f"optional({tensor}) x", "y = OptionalGetElement(x)", f"{tensor} y")
+    status, out, err = bench(model, "--json")
+    assert (status, err) == (0, "")
+    assert json.loads(out).get("io_binding", True) == bound

@@ -1,6 +1,7 @@
 """Hands batches to an ONNX Runtime session through I/O binding."""
 
 import ctypes
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -40,8 +41,7 @@ def session_inputs(session: Any, specs: Mapping[Name, Spec], device: Device) -> 
                 f"{unknown_name('field', node.name, specs)}"
             )
         taken[node.name] = spec = specs[node.name]
-        wanted = node.type.removeprefix("tensor(").removesuffix(")").replace("float8", "float8_")
-        wanted = _ONNX_NAMES.get(wanted, wanted)
+        wanted = dtype_name(node)
         if STRING.name in (wanted, spec.dtype.name):
             raise TypeError(
                 f"the model's input {node.name!r} is {wanted} and the field is {spec.dtype.name}, "
@@ -53,6 +53,13 @@ def session_inputs(session: Any, specs: Mapping[Name, Spec], device: Device) -> 
                 f"convert it with dtypes={{{node.name!r}: {wanted!r}}}"
             )
     return taken
+
+
+def dtype_name(node: Any) -> str:
+    """Our name for the elements of a tensor, optional or not. Other types stay as they are."""
+    found = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)+", node.type)
+    name: str = found[1] if found else node.type
+    return _ONNX_NAMES.get(name, name.replace("float8", "float8_"))
 
 
 def _check_provider(session: Any, device: Device) -> None:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from samefeed._binding import dtype_name
 from samefeed._cli.providers import to_host, with_outputs_on
 from samefeed._device import Device
-from samefeed._dtypes import Array, from_numpy, from_onnx
+from samefeed._dtypes import STRING, Array, from_numpy, from_onnx
 from samefeed._feed import Feed
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Runner(NamedTuple):
 
 
 def can_bind(session: InferenceSession) -> bool:
-    return all(node.type != "tensor(string)" for node in session.get_inputs())
+    return all(dtype_name(node) != STRING.name for node in session.get_inputs())
 
 
 def make_runner(
