@@ -235,3 +235,12 @@ def test_exit_with_live_batches(in_new_process):
         print("done")
     """
     assert in_new_process(script) == "done\n"
+
+
+def test_plain_cuda_opens_only_the_frameworks_current_device(framework, second_device, monkeypatch):
+    """Else every rank of a job would take memory on the first GPU."""
+    opened, open_gpu = set(), _core.open_gpu
+    monkeypatch.setattr(_core, "open_gpu", lambda index: opened.add(index) or open_gpu(index))
+    framework.cuda.runtime.getDevice = lambda: second_device
+    sf.Feed(sf.Random({"x": sf.Field(4)}), device="cuda", to="cupy")
+    assert opened == {second_device}

@@ -25,12 +25,12 @@ def make_target(to: str, device: Any) -> Target:
     apply_environment()
     kind = _TARGETS[one_of("target", to, _TARGETS)]
     place = parse_device(device)
+    if place.kind == "cuda":  # before the check, which takes memory on the device that it opens
+        place = parse_device(device, kind.current_device())
     place.check()
     if place.kind not in kind.devices:
         able = ", ".join(repr(n) for n, each in _TARGETS.items() if place.kind in each.devices)
         raise ValueError(f"to={to!r} has no tensors on {place}; there, `to` may be {able}")
-    if place.kind == "cuda":
-        place = parse_device(device, kind.current_device())
     return kind(place)
 
 

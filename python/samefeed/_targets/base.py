@@ -26,7 +26,7 @@ class Target:
 
     @staticmethod
     def current_device() -> int:
-        """The CUDA device that plain "cuda" means."""
+        """The CUDA device that plain "cuda" means. Starts no device, and never raises."""
         return 0
 
     def supports(self, dtype: DType) -> bool:

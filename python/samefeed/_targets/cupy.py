@@ -34,7 +34,10 @@ class CupyTarget(Target):
 
     @staticmethod
     def current_device() -> int:
-        return int(require("cupy").cuda.runtime.getDevice())
+        try:
+            return int(require("cupy").cuda.runtime.getDevice())
+        except (ImportError, RuntimeError):  # making the target says what is missing
+            return 0
 
     def supports(self, dtype: DType) -> bool:
         if dtype.name == "bfloat16":

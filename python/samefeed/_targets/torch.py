@@ -53,8 +53,8 @@ class TorchTarget(Target):
 
     @staticmethod
     def current_device() -> int:
-        torch = require("torch")
-        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+        torch = sys.modules.get("torch")
+        return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 
     def supports(self, dtype: DType) -> bool:
         return dtype.dlpack is not None and hasattr(self._torch, dtype.name)
