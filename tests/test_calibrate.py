@@ -245,3 +245,10 @@ def test_bad_arguments(tmp_path, output, data, options, error, message):
     with pytest.raises(error, match=message):
         sf.calibrate(mlp(), data, output, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_open_hdf5_file_is_asked_for_by_its_path(tmp_path, output):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["x"] = X
+        with pytest.raises(TypeError, match=r"give its path, '.*rows\.h5'"):
+            sf.calibrate(mlp(), file, output)

@@ -285,6 +285,9 @@ def test_names_stay_plain_text(bench, report, name):
         ("--device cuda:99", "(?i)cuda"),
         ("--provider tensorrt", "--provider tensorrt needs --device cuda"),
         ("--compare-host", "--compare-host needs --device cuda"),
+        ("--batch_size=8", r"did you mean --batch-size\? \(see `samefeed bench --help`"),
+        ("--batch-size 1 8 32", "8 32; join a list of sizes with commas"),
+        ("--data a.npy --data b.npy", "'a.npy' and 'b.npy'; join them"),
         ("--fast\x1b", r"unrecognized arguments: --fast\\x1b"),
     ],
 )

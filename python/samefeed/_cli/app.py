@@ -8,7 +8,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from difflib import get_close_matches
+from typing import Any, NoReturn
 
 from samefeed import __version__
 from samefeed._cli import bench, calibrate, doctor, export, inspect
@@ -35,6 +36,24 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         complain("error", f"{message} (see `{self.prog} --help`)")
         raise SystemExit(2)
+
+
+class _CommandParser(_Parser):
+    """Refuses stray words itself, since only it knows the flags that may have been meant."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        parsed, stray = super().parse_known_args(args, namespace)
+        if stray:
+            self.error(f"unrecognized arguments: {' '.join(stray)}{self._hint(stray[0])}")
+        return parsed, stray
+
+    def _hint(self, word: str) -> str:
+        flags = self._option_string_actions
+        if word.startswith("--"):
+            near = get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.7)
+            return f"; did you mean {near[0]}?" if near else ""
+        sweeps = "--batch-size" in flags and "," in str(flags["--batch-size"].metavar)
+        return "; join a list of sizes with commas" if sweeps and word.isdigit() else ""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,7 +94,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"samefeed {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", required=True, parser_class=_CommandParser
+    )
     for name, command in COMMANDS.items():
         command.add_arguments(
             commands.add_parser(

@@ -6,6 +6,7 @@ import argparse
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from samefeed._cli.input_flags import flag_words, input_choices
 from samefeed._fitting import Fit, fit_file
@@ -13,10 +14,22 @@ from samefeed._models import ModelLike
 from samefeed._models.loading import load
 
 
+class _OnePath(argparse.Action):
+    """By default the last would win, and the others' rows be left out unnoticed."""
+
+    def __call__(self, _: Any, args: argparse.Namespace, path: Any, flag: Any = None) -> None:
+        if args.data not in (None, path):
+            raise argparse.ArgumentError(
+                self, f"given {args.data!r} and {path!r}; join them in one file or folder"
+            )
+        args.data = path
+
+
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data", "Real data is fitted to the model's inputs.")
     group.add_argument(
         "--data",
+        action=_OnePath,
         metavar="PATH",
         help="HDF5, .npy, .npz, safetensors, Polygraphy's saved inputs, or a folder",
     )

@@ -45,6 +45,11 @@ def fitted(
         raise TypeError(
             "data is None; give real data, or Feed.for_model(model, steps=32) for timing only"
         )
+    if is_instance(data, "h5py", "Group"):
+        raise TypeError(
+            f"data is an open HDF5 file or group; give its path, {data.file.filename!r}, and name "
+            "the datasets with fields="
+        )
     pairs = _Pairs(model, fields, choices["values"] or {})
     with ExitStack() as stack:
         if isinstance(data, str | os.PathLike):
