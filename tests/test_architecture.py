@@ -13,7 +13,7 @@ PACKAGE = ROOT / "python" / "samefeed"
 LAYERS = [
     {"_formats", "_targets"},
     {"_sources"},
-    {"_schedule", "_makers", "_models"},
+    {"_epochs", "_making", "_models"},
     {"_feed"},
     {"_export", "_fitting"},
     {"calibration", "compat"},

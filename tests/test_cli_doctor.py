@@ -16,7 +16,7 @@ from samefeed import _core
 from samefeed._cli import doctor_bandwidth, doctor_kernels, main
 from samefeed._device import Device
 from samefeed._dtypes import DTYPES
-from samefeed._schedule import ORDERS
+from samefeed._epochs.schedule import ORDERS
 from samefeed._targets.buffer import Buffer, device_buffer
 
 PACKAGES = ("onnx", "onnxruntime", "torch", "cupy")

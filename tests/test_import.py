@@ -11,9 +11,11 @@ import samefeed as sf
 
 # Adding to these slows every program's start. bench/test_import.py has the time.
 OURS = """
-    _ahead _binding _blocks _capture _core _device _dtypes _errors _extras _feed _field _fill
-    _machine _makers _outputs _polygraphy _portable _progress _public _ranks _schedule _strings
-    _structure _values _windows
+    _blocks _core _device _dtypes _errors _extras _feed _field _fill _machine _portable _public
+    _strings _values
+    _epochs _epochs.progress _epochs.ranks _epochs.schedule
+    _making _making.ahead _making.binding _making.capture _making.makers _making.outputs
+    _making.polygraphy _making.specs _making.structure _making.views
     _sources _sources.arrays _sources.base _sources.columns _sources.owners _sources.random
     _sources.stored _sources.subset _sources.transfer
     _targets _targets.base _targets.buffer _targets.cupy _targets.numpy _targets.ort

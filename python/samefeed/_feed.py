@@ -1,7 +1,6 @@
 """`Feed`: a source, an order and a target, joined."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -9,23 +8,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samefeed import _binding, _capture, _polygraphy
 from samefeed._blocks import Blocks
-from samefeed._device import CPU, Device
-from samefeed._dtypes import STRING, means_string, resolve
-from samefeed._errors import byte_count, unknown_name, whole_number
-from samefeed._machine import host_memory
-from samefeed._makers import Batch, maker_for
-from samefeed._progress import Progress
+from samefeed._device import CPU
+from samefeed._epochs.progress import Progress
+from samefeed._epochs.ranks import loader_worker, register_as_iterable, resolve_shard
+from samefeed._epochs.schedule import Schedule
+from samefeed._errors import unknown_name, whole_number
+from samefeed._making import binding, capture, polygraphy
+from samefeed._making.makers import maker_for
+from samefeed._making.specs import check_memory, converted_specs
+from samefeed._making.structure import finisher, names_in
+from samefeed._making.views import allow_views
 from samefeed._public import public
-from samefeed._ranks import loader_worker, register_as_iterable, resolve_shard
-from samefeed._schedule import Schedule
 from samefeed._sources import Random, Source
-from samefeed._sources.base import Name, Slot, Spec
-from samefeed._structure import arranger, names_in
+from samefeed._sources.base import Slot
 from samefeed._targets import make_target
 from samefeed._values import Values
-from samefeed._windows import allow_views
 
 if TYPE_CHECKING:
     from samefeed._models import ModelLike
@@ -64,7 +62,7 @@ class Feed:
         schedule = Schedule(source, batch_size, order, last, seed, steps, resolve_shard(shard))
         self._source, self._schedule, self._progress = source, schedule, Progress(schedule)
         self._first = schedule.start_of(0)
-        self._specs = _converted(source, dtypes or {})
+        self._specs = converted_specs(source, dtypes or {})
         self._copy, self._transform = bool(copy), transform
         self._structure = source._structure if structure is None else structure
 
@@ -75,11 +73,11 @@ class Feed:
         if self._specs and not specs:
             raise ValueError(f"structure={structure!r} names no field")
         target = make_target(to, device)
-        _check_memory(specs, schedule.most_rows, target.device)
+        check_memory(specs, schedule.most_rows, target.device)
         source._note_order(schedule.order, list(specs))
         self._copier = maker_for(source, specs, schedule.native, target)
         self._maker = self._copier if copy else allow_views(self._copier, source, schedule.native)
-        self._finish = _finisher(self._structure, transform)
+        self._finish = finisher(self._structure, transform)
 
     @classmethod
     def for_model(
@@ -167,7 +165,7 @@ class Feed:
         else:
             batches = self._loop(lambda slots: map(finish, make_all(slots)))
         device = self._maker.device
-        return batches if device == CPU else _polygraphy.handed_over(batches, self, device)
+        return batches if device == CPU else polygraphy.handed_over(batches, self, device)
 
     def _loop(
         self, make_all: Callable[[Iterable[Slot]], Iterator[Any]], skipped: int = 0
@@ -200,14 +198,14 @@ class Feed:
         if self._transform is not None:
             raise ValueError("bind cannot apply a transform; loop over the feed and call run()")
         device, order = self._maker.device, self._schedule.native
-        specs = _binding.session_inputs(session, self._specs, device)
+        specs = binding.session_inputs(session, self._specs, device)
         maker = maker_for(self._source, specs, order, make_target("ort", device))
-        if device != CPU and _binding.replays_graph(session):
-            _capture.full_slot(self._schedule, self._progress.start)
-            bindings = _binding.fixed_bindings
+        if device != CPU and binding.replays_graph(session):
+            capture.full_slot(self._schedule, self._progress.start)
+            bindings = binding.fixed_bindings
         else:
             maker = maker if self._copy else allow_views(maker, self._source, order)
-            bindings = _binding.fresh_bindings
+            bindings = binding.fresh_bindings
         return self._loop(partial(bindings, session, maker), whole_number("start", start))
 
     def capture(self, out: Mapping[Any, Any], *, stream: int | None = None) -> None:
@@ -216,7 +214,7 @@ class Feed:
         The first replay gives the batch that a loop would start with, and each later one the next,
         across epochs. `stream` is only needed for tensors of neither torch nor CuPy.
         """
-        _capture.record(self._copier, self._schedule, self._progress.start, out, stream)
+        capture.record(self._copier, self._schedule, self._progress.start, out, stream)
 
     def _options(self) -> dict[str, Any]:
         schedule, own = self._schedule, self._source._specs
@@ -256,48 +254,3 @@ class Feed:
     def __class__(self) -> type:
         register_as_iterable(Feed)
         return type(self)
-
-
-def _converted(source: Source, dtypes: Mapping[Any, Any]) -> dict[Name, Spec]:
-    if not isinstance(dtypes, Mapping):
-        raise TypeError(f"dtypes must map field names to dtypes, not be {dtypes!r:.80}")
-    specs, converted = source._specs, dict(source._specs)
-    for name, dtype in dtypes.items():
-        if name not in specs:
-            raise unknown_name("field", name, specs)
-        if specs[name].dtype == STRING or means_string(dtype):
-            raise TypeError(
-                f"field {name!r} is {specs[name].dtype.name}, and dtypes= converts neither to nor "
-                "from strings; use transform="
-            )
-        if specs[name].dtype.code is None:
-            raise TypeError(f"field {name!r} is {specs[name].dtype.name}, which is only copied")
-        converted[name] = replace(specs[name], dtype=resolve(dtype))
-        source._check_conversion(name, converted[name].dtype)
-    return converted
-
-
-def _check_memory(specs: Mapping[Name, Spec], rows: int, device: Device) -> None:
-    for place in {device, CPU}:
-        sizes = {
-            name: spec.batch_bytes(rows)
-            for name, spec in specs.items()
-            if place == (CPU if spec.host else device)
-        }
-        memory = host_memory() if place == CPU else place.gpu.total_memory
-        if sum(sizes.values()) > memory:
-            name = max(sizes, key=sizes.__getitem__)
-            raise MemoryError(
-                f"a batch needs {byte_count(sum(sizes.values()))}, but {place} has "
-                f"{byte_count(memory)} of memory; the largest field is {name!r}, of shape "
-                f"{specs[name].batch_shape(rows)}. Use a smaller batch size or shape"
-            )
-
-
-def _finisher(
-    structure: Any, transform: Callable[[Any], Any] | None
-) -> Callable[[Batch], Any] | None:
-    if structure is None:
-        return transform
-    arrange = arranger(structure)
-    return arrange if transform is None else lambda batch: transform(arrange(batch))

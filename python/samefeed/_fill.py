@@ -6,7 +6,7 @@ from samefeed._device import parse_device
 from samefeed._errors import whole_number
 from samefeed._field import STREAM_ELEMENTS, checked_values, stream_id
 from samefeed._machine import apply_environment
-from samefeed._outputs import writable_view, writing
+from samefeed._making.outputs import writable_view, writing
 from samefeed._sources.subset import in_order
 from samefeed._values import Values
 

@@ -7,8 +7,8 @@ from time import perf_counter
 
 from samefeed._device import Device
 from samefeed._dtypes import DTYPES
+from samefeed._epochs.schedule import Mark, Schedule
 from samefeed._field import Field
-from samefeed._schedule import Mark, Schedule
 from samefeed._sources import Arrays, Random, Source
 from samefeed._targets.buffer import Buffer, device_buffer
 from samefeed._values import Integers, Normal, Uniform

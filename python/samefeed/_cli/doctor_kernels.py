@@ -10,9 +10,9 @@ import numpy as np
 
 from samefeed._device import Device
 from samefeed._dtypes import DTYPES, Array, DType, whole_range
+from samefeed._epochs.schedule import ORDERS
 from samefeed._feed import Feed
 from samefeed._field import Field
-from samefeed._schedule import ORDERS
 from samefeed._sources import Arrays, Random, Source
 from samefeed._sources.random import Overflowing
 from samefeed._values import Bernoulli, Constant, Integers, Normal, Prefix, Uniform, Values

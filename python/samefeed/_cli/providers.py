@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samefeed._binding import is_numeric
 from samefeed._device import Device
 from samefeed._dtypes import DType
 from samefeed._extras import require
+from samefeed._making.binding import is_numeric
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

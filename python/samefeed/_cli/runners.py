@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from samefeed._binding import dtype_name
 from samefeed._cli.providers import to_host, with_outputs_on
 from samefeed._device import Device
 from samefeed._dtypes import STRING, Array, from_numpy, from_onnx
 from samefeed._feed import Feed
+from samefeed._making.binding import dtype_name
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, IOBinding

@@ -13,7 +13,7 @@ import numpy as np
 from reference.distributions import Constant, Integers, Prefix
 from reference.philox import Stream, field_id
 from samefeed._dtypes import DTYPES
-from samefeed._schedule import ORDERS
+from samefeed._epochs.schedule import ORDERS
 from samefeed._sources.subset import Stage
 from stream_cases import NAME, SEED
 

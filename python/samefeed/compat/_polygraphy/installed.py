@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from samefeed._polygraphy import find
+from samefeed._making.polygraphy import find
 
 ERRORS = (TypeError, ValueError, RuntimeError, MemoryError, ImportError)
 

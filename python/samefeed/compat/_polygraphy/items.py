@@ -9,7 +9,7 @@ from samefeed._dtypes import DTYPES
 from samefeed._errors import one_of, unknown_name
 from samefeed._feed import Feed
 from samefeed._field import Field
-from samefeed._polygraphy import device_viewer
+from samefeed._making.polygraphy import device_viewer
 from samefeed._sources import Random
 from samefeed._targets import Target, make_target
 from samefeed._targets.buffer import Buffer

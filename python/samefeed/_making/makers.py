@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from samefeed import _core
-from samefeed._ahead import map_ahead
 from samefeed._device import CPU, Device
 from samefeed._dtypes import STRING
-from samefeed._outputs import checked_outputs, shared_stream, writing
+from samefeed._making.ahead import map_ahead
+from samefeed._making.outputs import checked_outputs, shared_stream, writing
 from samefeed._sources.base import Name, Slot, Source, Spec, Work
 from samefeed._targets import Target, View
 from samefeed._targets.numpy import NumpyTarget

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from samefeed._epochs.schedule import Mark, Schedule
 from samefeed._errors import whole_number
-from samefeed._schedule import Mark, Schedule
 
 _VERSION = 1
 

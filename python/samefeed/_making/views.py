@@ -9,7 +9,7 @@ import numpy as np
 
 from samefeed import _core
 from samefeed._device import CPU
-from samefeed._makers import Batch, Maker
+from samefeed._making.makers import Batch, Maker
 from samefeed._sources.base import Name, Slot, Source
 from samefeed._targets import View
 from samefeed._targets.buffer import Buffer

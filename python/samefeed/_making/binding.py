@@ -8,7 +8,7 @@ from typing import Any
 from samefeed._device import CPU, Device
 from samefeed._dtypes import STRING
 from samefeed._errors import unknown_name
-from samefeed._makers import Batch, Maker
+from samefeed._making.makers import Batch, Maker
 from samefeed._sources.base import Name, Slot, Spec
 from samefeed._targets import view_of
 from samefeed._values import Shape

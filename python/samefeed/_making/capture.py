@@ -4,10 +4,10 @@ from typing import Any
 
 from samefeed import _core
 from samefeed._dtypes import STRING
+from samefeed._epochs.schedule import Mark, Schedule
 from samefeed._errors import whole_number
-from samefeed._makers import DeviceMaker, Maker
-from samefeed._outputs import shared_stream
-from samefeed._schedule import Mark, Schedule
+from samefeed._making.makers import DeviceMaker, Maker
+from samefeed._making.outputs import shared_stream
 
 # What each live graph reads or writes. A graph may outlast its feed, and holds only addresses.
 _held: dict[_core.Replay, object] = {}

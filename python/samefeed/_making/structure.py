@@ -17,9 +17,19 @@ def names_in(structure: Any) -> Iterator[Any]:
         raise TypeError(f"structure must be made of names, tuples, lists and dicts: {structure!r}")
 
 
-def arranger(structure: Any) -> Callable[[dict[Any, Any]], Any]:
+def finisher(
+    structure: Any, transform: Callable[[Any], Any] | None
+) -> Callable[[dict[Any, Any]], Any] | None:
+    """What turns a batch of named tensors into what the caller gets; None for no change."""
+    if structure is None:
+        return transform
+    arrange = _arranger(structure)
+    return arrange if transform is None else lambda batch: transform(arrange(batch))
+
+
+def _arranger(structure: Any) -> Callable[[dict[Any, Any]], Any]:
     if isinstance(structure, Mapping):
-        named = {key: arranger(part) for key, part in structure.items()}
+        named = {key: _arranger(part) for key, part in structure.items()}
         return lambda batch: {key: pick(batch) for key, pick in named.items()}
     if not isinstance(structure, tuple | list):
         return itemgetter(structure)
@@ -27,5 +37,5 @@ def arranger(structure: Any) -> Callable[[dict[Any, Any]], Any]:
     if kind is tuple and len(structure) > 1 and all(isinstance(n, str | int) for n in structure):
         return itemgetter(*structure)
     build = getattr(kind, "_make", kind)
-    picks = [arranger(part) for part in structure]
+    picks = [_arranger(part) for part in structure]
     return lambda batch: build([pick(batch) for pick in picks])

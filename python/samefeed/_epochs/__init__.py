@@ -1,0 +1,4 @@
+"""Which rows a step takes.
+
+`schedule` cuts an epoch into steps, `ranks` finds this process's share, and `progress` counts.
+"""
