@@ -11,8 +11,8 @@ import samefeed as sf
 
 # Adding to these slows every program's start. bench/test_import.py has the time.
 OURS = """
-    _blocks _core _device _dtypes _errors _extras _feed _field _fill _machine _portable _public
-    _strings _values
+    _blocks _constants _core _device _dtypes _errors _extras _feed _field _fill _machine _portable
+    _public _strings _values
     _epochs _epochs.progress _epochs.ranks _epochs.schedule
     _making _making.ahead _making.binding _making.capture _making.makers _making.outputs
     _making.polygraphy _making.specs _making.structure _making.views

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from samefeed._errors import unknown_name
 
 Array = NDArray[Any]
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)

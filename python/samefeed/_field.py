@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 from samefeed import _core
-from samefeed._dtypes import DTYPES, STRING, DType, field_dtype
+from samefeed._dtypes import DTYPES, STRING, DType, Shape, field_dtype
 from samefeed._errors import whole_number
 from samefeed._public import public
 from samefeed._strings import SHORT_WORDS, number_recipe
-from samefeed._values import Bernoulli, Integers, Shape, Uniform, Values
+from samefeed._values import Bernoulli, Integers, Uniform, Values
 
 STREAM_ELEMENTS = 2**64
 _MOST_AXES = 31  # with the batch axis, what every NumPy takes

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 
 from samefeed import _core
-from samefeed._dtypes import DTYPES, Array
-from samefeed._values import Constant, Integers, Shape, Values
+from samefeed._constants import broadcast
+from samefeed._dtypes import DTYPES, Array, Shape
+from samefeed._values import Constant, Integers, Values
 
 NUMBERS = DTYPES["uint64"]  # what the native core draws for a string field
 SHORT_WORDS = Integers(0, 4095)  # every word of two syllables
@@ -17,7 +18,7 @@ _SYLLABLES = [consonant + vowel for consonant in "bdfghjklmnprstvz" for vowel in
 def number_recipe(values: Values, shape: Shape) -> _core.Recipe:
     """The numbers from which `speller` makes the strings."""
     if isinstance(values, Constant) and values._is_text():
-        values._spread(np.asarray(values.value), shape)
+        broadcast(np.asarray(values.value), shape)
         return Constant(0)._recipe(NUMBERS, shape)
     if not isinstance(values, Integers) or values.low < 0 or values.high >= 2**64:
         raise ValueError(

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from samefeed import _core
-from samefeed._dtypes import Array, DType, from_numpy, holds_magnitude, largest, whole_range
+from samefeed._constants import frozen_array, pattern, widened
+from samefeed._dtypes import Array, DType, Shape, holds_magnitude, largest, whole_range
 from samefeed._errors import whole_number
 from samefeed._portable import portable
 from samefeed._public import public
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -210,29 +209,11 @@ class Constant(Values):
     value: Any
 
     def _checked_arguments(self) -> tuple[Any, ...]:
-        array = np.array(np.asarray(self.value), order="C")
-        text = _as_text(self.value) if array.dtype.kind in "UOT" else None
-        if text is not None:
-            array = text
-        if array.dtype == np.float64 and isinstance(self.value, list | tuple) and array.size:
-            # NumPy makes floats of a list with integers on both sides of 2**63.
-            given = np.array(self.value, object)
-            if all(isinstance(each, int) and each >= 0 for each in given.flat):
-                array = given.astype(np.uint64)
-        dtype = from_numpy(array.dtype)
-        if dtype.code is None and text is None:
-            raise TypeError(
-                "Constant takes real numbers of at most 64 bits, or strings, not "
-                f"{self.value!r:.80}"
-            )
-        array = array.astype(dtype.numpy, copy=False)
-        array.flags.writeable = False
+        array = frozen_array(self.value)
         return (array if array.ndim else array.item(),)
 
     def _reach(self) -> tuple[float, ...]:
-        array = np.asarray(self.value)
-        if from_numpy(array.dtype).kind == "f":
-            array = array.astype(np.float64)
+        array = widened(np.asarray(self.value))
         kinds = (array[np.isfinite(array)], array)
         return tuple(end.item() for each in kinds if each.size for end in (each.min(), each.max()))
 
@@ -259,24 +240,12 @@ class Constant(Values):
         if self._is_text():
             raise TypeError(f"{dtype.name} cannot hold {self}; use numbers, or a string field")
         self._check_fit(given, dtype)
-        spread = self._spread(_converted(given, dtype), shape)
-        while spread.ndim and len(spread) and (spread.strides[0] == 0 or len(spread) == 1):
-            spread = spread[0, ...]  # the kernel repeats what is left
-        return _core.constant(dtype.number, np.ascontiguousarray(spread))
-
-    @staticmethod
-    def _spread(given: Array, shape: Shape) -> Array:
-        try:
-            return np.broadcast_to(given, shape)
-        except ValueError:
-            raise ValueError(
-                f"a Constant of shape {given.shape} does not broadcast to the shape {shape}"
-            ) from None
+        return _core.constant(dtype.number, pattern(given, dtype, shape))
 
     def _check_fit(self, given: Array, dtype: DType) -> None:
         if given.size == 0:
             return
-        exact = given.astype(np.float64) if from_numpy(given.dtype).kind == "f" else given
+        exact = widened(given)
         if dtype.kind == "f":
             finite = exact[np.isfinite(exact)].astype(np.float64)
             self._check_magnitudes(dtype, float(np.abs(finite).max(initial=0)))
@@ -286,24 +255,3 @@ class Constant(Values):
         if exact.dtype.kind == "f" and not (np.isfinite(exact) & (exact == exact.round())).all():
             raise ValueError(f"{dtype.name} cannot hold {self}; use whole numbers or a float dtype")
         self._check_whole_range(dtype, int(exact.min()), int(exact.max()))
-
-
-def _as_text(value: Any) -> Array | None:
-    """None unless every element is a string: NumPy would turn the numbers among them into text."""
-    given = np.array(value, object, order="C")
-    if not all(isinstance(each, str) for each in given.flat):
-        return None
-    for each in given.flat:
-        # NumPy's own strings drop a trailing NUL, and UTF-8 has no surrogates.
-        if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in each):
-            raise ValueError(f"Constant's text must be valid Unicode with no NUL, not {each!r:.80}")
-    return given.astype(str)
-
-
-def _converted(array: Array, dtype: DType) -> Array:
-    source = from_numpy(array.dtype)
-    if source == dtype:
-        return array
-    out = np.empty(array.shape, dtype.numpy)
-    _core.convert(array, source.number, out, dtype.number)
-    return out

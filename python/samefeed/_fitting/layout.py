@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from samefeed._dtypes import Shape
 from samefeed._models.request import Request
 from samefeed._models.shapes.batch import Batch
 from samefeed._models.signature import Input
-from samefeed._values import Shape
 
 
 @dataclass(frozen=True)

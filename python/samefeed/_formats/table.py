@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samefeed._dtypes import Array
+from samefeed._dtypes import Array, Shape
 from samefeed._formats.versions import check_version, version_of
-from samefeed._values import Shape
 
 _HEAD_BYTES = 1 << 17  # enough to tell any format, and for the longest .npy header
 

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from samefeed._device import CPU, Device
-from samefeed._dtypes import STRING
+from samefeed._dtypes import STRING, Shape
 from samefeed._errors import unknown_name
 from samefeed._making.makers import Batch, Maker
 from samefeed._sources.base import Name, Slot, Spec
 from samefeed._targets import view_of
-from samefeed._values import Shape
 
 # A GPU provider, and its option that replays a CUDA graph.
 _GRAPH_OPTIONS = {

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from samefeed import _core
 from samefeed._blocks import Blocks
 from samefeed._device import Device
-from samefeed._dtypes import Array, DType
+from samefeed._dtypes import Array, DType, Shape
 from samefeed._errors import whole_number
 from samefeed._sources.subset import Subset
 from samefeed._targets import View
-from samefeed._values import Shape
 
 Name = str | int  # the arrays of a tuple are numbered
 Slot = tuple[int, int, int, int]  # first position, rows, step, epoch

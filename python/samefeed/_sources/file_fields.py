@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from samefeed._dtypes import Shape
 from samefeed._errors import unknown_name
 from samefeed._formats.table import Table
-from samefeed._values import Shape
 
 
 def wanted_fields(fields: Any) -> dict[str, str] | None:

@@ -3,10 +3,9 @@
 from typing import Any, ClassVar
 
 from samefeed._device import Device
-from samefeed._dtypes import Array, DType
+from samefeed._dtypes import Array, DType, Shape
 from samefeed._targets.buffer import Buffer, device_buffer, host_buffer
 from samefeed._targets.view import View
-from samefeed._values import Shape
 
 
 class Target:

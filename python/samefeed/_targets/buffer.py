@@ -8,9 +8,8 @@ import numpy as np
 
 from samefeed import _core
 from samefeed._device import CPU, Device
-from samefeed._dtypes import Array, DType
+from samefeed._dtypes import Array, DType, Shape
 from samefeed._targets.view import View, byte_strides
-from samefeed._values import Shape
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
 _LEGACY_STREAM, _NO_STREAM = 1, -1

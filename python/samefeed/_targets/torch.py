@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from samefeed._device import CPU, Device
-from samefeed._dtypes import Array, DType, from_numpy, resolve
+from samefeed._dtypes import Array, DType, Shape, from_numpy, resolve
 from samefeed._extras import is_instance, require
 from samefeed._targets.base import Target
 from samefeed._targets.buffer import Buffer
 from samefeed._targets.view import View, byte_strides
-from samefeed._values import Shape
 
 # NumPy has these only through ml_dtypes, which torch does not know.
 _PASSED_AS = {"bfloat16": np.int16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.uint8}

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samefeed._device import Device
-from samefeed._dtypes import DType
-from samefeed._values import Shape
+from samefeed._dtypes import DType, Shape
 
 
 @dataclass(slots=True)

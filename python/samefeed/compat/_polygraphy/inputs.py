@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatch
 from typing import NamedTuple
 
-from samefeed._dtypes import DTYPES
+from samefeed._dtypes import DTYPES, Shape
 from samefeed._errors import unknown_name
-from samefeed._values import Shape
 from samefeed.compat._polygraphy.snapshot import Dims, Entry, Metadata
 
 Warn = Callable[[str], None]
