@@ -34,6 +34,12 @@ class DType:
         return self.code
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """By its name in NumPy or in ml_dtypes."""
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
+
+
 # Name, kind, ONNX number and DLPack code, in the order of csrc/core/dtype.h.
 _TABLE = (
     ("bool", "b", 9, 6),
@@ -53,7 +59,7 @@ _TABLE = (
     ("float64", "f", 11, 2),
 )
 DTYPES = {
-    name: DType(name, np.dtype(getattr(ml_dtypes, name, name)), kind, code, onnx, dlpack)
+    name: DType(name, numpy_dtype(name), kind, code, onnx, dlpack)
     for code, (name, kind, onnx, dlpack) in enumerate(_TABLE)
 }
 # Not among DTYPES, which the native core makes: strings are Python objects, and stay on the host.
@@ -91,9 +97,13 @@ def field_dtype(dtype: Any) -> DType:
     return STRING if means_string(dtype) else resolve(dtype)
 
 
+def native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Any NumPy dtype, in native byte order."""
-    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    native = native_order(dtype)
     return _BY_NUMPY.get(native) or DType(str(native), native, native.kind)
 
 

@@ -1,7 +1,6 @@
 """A feed's batches as named NumPy arrays, whatever its target, device and structure."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -76,7 +75,5 @@ def on_host(name: object, tensor: Any) -> Array:
         if all(isinstance(each, str) and not each.endswith("\0") for each in tensor.flat):
             return np.array(tensor, str, order="C")
         raise TypeError(f"field {name!r} holds Python objects; convert it to a numeric dtype")
-    # As the only row of a table, so that a scalar is copied like any other tensor.
-    table = replace(view, shape=(1, *view.shape), strides=(0, *view.strides))
-    array: Array = host_copy(table)[0, ...]
+    array: Array = host_copy(view.as_row())[0, ...]
     return array

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
-
 from samefeed._dtypes import Array
 from samefeed._fitting.fit import Fit
 from samefeed._sources import Arrays, Source, file
+from samefeed._sources.stored import file_map
 
 _CACHE_SIZES = [1 << power for power in range(20, 30)]
 
@@ -54,11 +53,6 @@ def releasing_pages(fit: Fit, data: Source) -> Fit:
 def _maps_of(data: Source) -> list[mmap.mmap]:
     if isinstance(data, file.File):
         return [each.memory for each in data._maps]
-    maps: list[mmap.mmap] = []
-    for whole in data._arrays.values() if isinstance(data, Arrays) else ():
-        while isinstance(getattr(whole, "base", None), np.ndarray):
-            whole = whole.base
-        # A copy-on-write map would lose what was written to it.
-        if isinstance(whole, np.memmap) and whole.mode != "c" and isinstance(whole.base, mmap.mmap):
-            maps.append(whole.base)
-    return maps
+    arrays = data._arrays.values() if isinstance(data, Arrays) else ()
+    bases = (getattr(file_map(array), "base", None) for array in arrays)
+    return [base for base in bases if isinstance(base, mmap.mmap)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samefeed._dtypes import Array
+from samefeed._dtypes import Array, native_order
 from samefeed._errors import byte_count
 from samefeed._formats.json_stream import JsonStream, encoding_of, syntax_error
 from samefeed._formats.polygraphy_entries import entry_array, tag_of
@@ -130,5 +130,4 @@ def _feed(stream: JsonStream, what: str) -> SavedFeed:
 def _dense(array: Array) -> Array:
     if array.dtype.isnative and array.flags.carray:
         return array
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return np.array(array, native, order="C")
+    return np.array(array, native_order(array.dtype), order="C")

@@ -5,9 +5,7 @@ from itertools import pairwise
 from math import prod
 from typing import Any, TypeGuard
 
-import ml_dtypes
-import numpy as np
-
+from samefeed._dtypes import numpy_dtype
 from samefeed._formats.npy import MAX_RANK
 from samefeed._formats.table import Mapped, MappedFile, Request, Table
 
@@ -65,7 +63,7 @@ class SafetensorsTable(Table):
                 f"{', '.join(_DTYPES)}"
             )
         named = _DTYPES[entry["dtype"]]
-        dtype, shape = np.dtype(getattr(ml_dtypes, named, named)), self.shapes[name]
+        dtype, shape = numpy_dtype(named), self.shapes[name]
         start, stop = entry["data_offsets"]
         if stop - start != prod(shape) * dtype.itemsize:
             raise ValueError(

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from samefeed._dtypes import Array
+from samefeed._dtypes import Array, native_order
 from samefeed._formats.table import Chunked, Decoder, Table
 
 
@@ -35,7 +35,7 @@ class SampleTable(Table, Decoder):
                     f"{self.place_of(first)} lacks {name!r}, which the first sample has"
                 )
             array = sample[name]
-            dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            dtype = native_order(array.dtype)
             if (array.shape, dtype) != (out.shape[1:], out.dtype):
                 raise ValueError(
                     f"{self.place_of(first)}: {name!r} is {dtype}{list(array.shape)}, but in the "

@@ -9,10 +9,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from samefeed._dtypes import Array
+from samefeed._dtypes import Array, numpy_dtype
 from samefeed._formats.npy import is_shape
 from samefeed._formats.small_zip import SmallZip
 
@@ -61,7 +60,7 @@ def saved_tensor(data: Array) -> Array:
     archive = SmallZip(data)
     folder = archive.names[0].partition("/")[0] if archive.names else "archive"
     name, key, offset, shape, strides = _tensor_in(_described(archive.read(f"{folder}/data.pkl")))
-    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    dtype = numpy_dtype(name)
     stored = archive.read(f"{folder}/data/{key}")
     storage = np.frombuffer(stored, dtype, len(stored) // dtype.itemsize)
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from samefeed import _core
 from samefeed._device import CPU, Device
 from samefeed._dtypes import STRING
@@ -76,7 +74,7 @@ class HostMaker(Maker):
                 batch[name] = out[name]
                 pointers[name] = views[name].pointer
             else:
-                array = np.empty(spec.batch_shape(slot[1]), spec.dtype.numpy)
+                array = spec.empty(slot[1])
                 batch[name] = self.target.from_host(array, spec.dtype)
                 pointers[name] = array.ctypes.data
         with writing([out[name] for name in self.specs if name in out], CPU, None):

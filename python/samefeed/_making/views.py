@@ -1,7 +1,6 @@
 """`copy=False`: batches of consecutive rows as views into the source's own memory."""
 
 from collections.abc import Callable, Mapping
-from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,7 +35,7 @@ class _ViewMaker(Maker):
         super().__init__(copier.source, copier.specs, copier.target, copier.device)
         self._copier, self._views, self._order, self._check = copier, views, order, check
         self._arrays = {n: _as_array(view) for n, view in views.items() if view.device == CPU}
-        self._row_bytes = {n: prod(v.shape[1:]) * v.dtype.itemsize for n, v in views.items()}
+        self._row_bytes = {n: view.row_bytes for n, view in views.items()}
 
     def make(self, slot: Slot) -> Batch:
         first, rows, target = self._order.consecutive_from(slot), slot[1], self.target

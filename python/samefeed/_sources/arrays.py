@@ -14,7 +14,7 @@ from samefeed._dtypes import from_numpy, whole_range
 from samefeed._extras import is_instance
 from samefeed._public import public
 from samefeed._sources.base import CheckedPart, Name, Part, Source, Spec
-from samefeed._sources.columns import gather_plan
+from samefeed._sources.columns import copy_plan, gather_plan
 from samefeed._sources.owners import check_for, pins
 from samefeed._sources.stored import restore_array, store_array
 from samefeed._sources.subset import Subset
@@ -97,7 +97,7 @@ class Arrays(Source):
         if device != CPU and any(self._columns[name].device == device for name in resident):
             weakref.finalize(parts[0], _let_go, device, resident).atexit = False
         if rest := {name: self._columns[name] for name in specs if name not in resident}:
-            plan = gather_plan([(view, view.dtype) for view in rest.values()], order, CPU)
+            plan = copy_plan(rest.values(), order, CPU)
             parts.append(StagedPart(Part(list(rest), plan, rest), self._specs, specs, device))
         parts = [part for part in parts if part.names]
         return [CheckedPart(part, self._check) for part in parts] if self._checks else parts

@@ -7,6 +7,8 @@ from math import prod
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from samefeed import _core
 from samefeed._blocks import Blocks
 from samefeed._device import Device
@@ -36,6 +38,9 @@ class Spec:
 
     def batch_bytes(self, rows: int) -> int:
         return prod(self.batch_shape(rows)) * self.dtype.itemsize
+
+    def empty(self, rows: int) -> Array:
+        return np.empty(self.batch_shape(rows), self.dtype.numpy)
 
 
 class Work(NamedTuple):

@@ -29,9 +29,7 @@ class Chunks:
         """Forgets every chunk. Memory is only taken as chunks arrive."""
         self.places, self._held, self._clock = places, 0, 1
         rows = min(places * self.chunk_rows, self._rows)
-        self._kept = {
-            n: np.empty(s.batch_shape(rows), s.dtype.numpy) for n, s in self.specs.items()
-        }
+        self._kept = {name: spec.empty(rows) for name, spec in self.specs.items()}
         # Narrow, since there may be a chunk for every row.
         self._place_of = np.zeros(self.count if places else 0, np.min_scalar_type(places))
         self._chunk_at = np.full(places, -1, np.min_scalar_type(-self.count - 1))

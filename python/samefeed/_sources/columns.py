@@ -31,6 +31,11 @@ def gather_plan(
     return plan
 
 
+def copy_plan(views: Iterable[View], order: _core.Order, device: Device) -> _core.Plan:
+    """`gather_plan`, with each view's own dtype."""
+    return gather_plan(((view, view.dtype) for view in views), order, device)
+
+
 def _inner_axes(view: View) -> list[tuple[int, int]]:
     """A row's sizes and strides, innermost first and merged where possible. None if it is dense."""
     axes: list[tuple[int, int]] = []

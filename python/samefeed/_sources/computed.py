@@ -1,7 +1,6 @@
 """An endless table whose rows a Python function works out on the host."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from samefeed import _core
 from samefeed._device import CPU, Device
 from samefeed._dtypes import STRING, Array
 from samefeed._sources.base import Name, Part, Slot, Source, Spec, Work
-from samefeed._sources.columns import IN_ORDER, gather_plan
+from samefeed._sources.columns import IN_ORDER, copy_plan, gather_plan
 from samefeed._sources.random import Random
 from samefeed._sources.subset import Subset
 from samefeed._sources.transfer import StagedPart
@@ -61,12 +60,12 @@ class _ComputedPart(Part):
                     f"field {name!r} has shape {list(view.shape)} at step {slot[2]}, not "
                     f"{list(wanted)}; use last='drop' or last='wrap' to avoid a short batch"
                 )
-            views[name] = replace(view, shape=(1, *view.shape), strides=(0, *view.strides))
+            views[name] = view.as_row()
         return views
 
     def load(self, slot: Slot) -> Work:
         views = self._views(slot)
-        plan = gather_plan([(view, view.dtype) for view in views.values()], IN_ORDER, CPU)
+        plan = copy_plan(views.values(), IN_ORDER, CPU)
         stored = {name: Spec(view.shape[1:], view.dtype) for name, view in views.items()}
         return StagedPart(Part(self.names, plan), stored, self._specs, self._device).load(_ONE_ROW)
 
@@ -78,8 +77,7 @@ class _ComputedPart(Part):
         return self._make_arrays
 
     def _make_arrays(self, slot: Slot) -> dict[Name, Array]:
-        specs = self._specs.items()
-        arrays = {name: np.empty(s.batch_shape(slot[1]), s.dtype.numpy) for name, s in specs}
+        arrays = {name: spec.empty(slot[1]) for name, spec in self._specs.items()}
         self.write(slot, [array.ctypes.data for array in arrays.values()])
         return arrays
 

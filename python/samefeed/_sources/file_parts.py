@@ -41,7 +41,7 @@ class CachedPart(Part):
         return self._make
 
     def _make(self, slot: Slot) -> dict[Name, Array]:
-        return self._fill(slot, {name: _empty(spec, slot[1]) for name, spec in self._specs.items()})
+        return self._fill(slot, {name: spec.empty(slot[1]) for name, spec in self._specs.items()})
 
     def _fill(self, slot: Slot, batch: dict[Name, Array]) -> dict[Name, Array]:
         outs: dict[Chunks, list[tuple[str, Array]]] = {}
@@ -49,7 +49,7 @@ class CachedPart(Part):
         for name, (group, entry) in self._entries.items():
             stored, out = group.specs[entry], batch[name]
             if stored.dtype != self._specs[name].dtype:
-                out = unconverted[name] = _empty(stored, slot[1])
+                out = unconverted[name] = stored.empty(slot[1])
             outs.setdefault(group, []).append((entry, out))
         self._cache.gather(self._order.rows(slot).view(np.int64), outs)
         if unconverted:
@@ -59,12 +59,8 @@ class CachedPart(Part):
         return batch
 
 
-def _empty(spec: Spec, rows: int) -> Array:
-    return np.empty(spec.batch_shape(rows), spec.dtype.numpy)
-
-
 def _array_at(pointer: int, spec: Spec, rows: int) -> Array:
     if spec.batch_bytes(rows) == 0:  # and so, perhaps, no address
-        return _empty(spec, rows)
+        return spec.empty(rows)
     memory = (ctypes.c_char * spec.batch_bytes(rows)).from_address(pointer)
     return np.ndarray(spec.batch_shape(rows), spec.dtype.numpy, memoryview(memory))

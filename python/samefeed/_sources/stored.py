@@ -9,7 +9,7 @@ import numpy as np
 from samefeed._device import CPU
 from samefeed._extras import is_instance
 from samefeed._portable import portable
-from samefeed._sources.columns import IN_ORDER, gather_plan
+from samefeed._sources.columns import IN_ORDER, copy_plan
 from samefeed._targets import View
 from samefeed._targets.buffer import device_buffer
 from samefeed._targets.torch import storage_bytes
@@ -17,12 +17,15 @@ from samefeed._targets.torch import storage_bytes
 _SAMPLED = 128  # elements, roughly
 
 
+def file_map(array: Any) -> "np.memmap[Any, Any] | None":
+    """The map behind an array. None if it is copy-on-write, since it may differ from its file."""
+    while isinstance(getattr(array, "base", None), np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and array.mode != "c" else None
+
+
 def store_array(array: Any, view: View) -> tuple[str, Any]:
-    whole = array
-    while isinstance(getattr(whole, "base", None), np.ndarray):
-        whole = whole.base
-    # A copy-on-write map may differ from its file.
-    if isinstance(whole, np.memmap) and whole.mode != "c" and whole.filename:
+    if (whole := file_map(array)) is not None and whole.filename:
         start = whole.offset + view.pointer - whole.ctypes.data
         layout = (start, array.dtype, view.shape, view.strides)
         stored = (str(whole.filename), "r+" if view.writable else "r", *layout, _sample(array))
@@ -65,7 +68,7 @@ def _sample(array: Any) -> bytes:
 
 
 def host_copy(view: View) -> Any:
-    plan = gather_plan([(view, view.dtype)], IN_ORDER, view.device)
+    plan = copy_plan([view], IN_ORDER, view.device)
     everything = (0, view.shape[0], 0, 0)
     if view.device == CPU:
         copy = np.empty(view.shape, view.dtype.numpy)

@@ -1,11 +1,10 @@
 """Host arrays on their way to a device: all at once if they fit, else batch by batch."""
 
 from collections.abc import Mapping
-from math import prod
 
 from samefeed._device import CPU, Device
 from samefeed._sources.base import Name, Part, Slot, Spec, Work
-from samefeed._sources.columns import IN_ORDER, gather_plan
+from samefeed._sources.columns import IN_ORDER, copy_plan, gather_plan
 from samefeed._targets import View
 from samefeed._targets.buffer import Buffer, device_buffer
 
@@ -22,9 +21,9 @@ def upload(view: View, device: Device) -> View:
     resident = device_buffer(view.shape, view.dtype, device)._view()
     if view.nbytes == 0:
         return resident
-    row_bytes = prod(view.shape[1:]) * view.dtype.itemsize
+    row_bytes = view.row_bytes
     rows, chunk = view.shape[0], max(_CHUNK_BYTES // row_bytes, 1)
-    plan = gather_plan([(view, view.dtype)], IN_ORDER, CPU)
+    plan = copy_plan([view], IN_ORDER, CPU)
     pinned = device.gpu.allocate_pinned(min(chunk, rows) * row_bytes)
     for first in range(0, rows, chunk):
         count = min(chunk, rows - first)

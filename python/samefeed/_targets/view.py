@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samefeed._device import Device
 from samefeed._dtypes import DType, Shape
@@ -29,6 +29,10 @@ class View:
         return self.size * self.dtype.itemsize
 
     @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
     def bounds(self) -> tuple[int, int]:
         """The lowest address that it touches, and the one past the highest."""
         if 0 in self.shape:
@@ -44,6 +48,10 @@ class View:
         return (
             self.strides == dense or 0 in self.shape or all(n == 1 or a == b for n, a, b in pairs)
         )
+
+    def as_row(self) -> "View":
+        """The only row of a table, so that a gather can copy a tensor of any rank."""
+        return replace(self, shape=(1, *self.shape), strides=(0, *self.strides))
 
 
 def byte_strides(shape: Shape, dtype: DType, in_elements: Sequence[int] | None = None) -> Shape:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 from samefeed._device import CPU
@@ -19,7 +18,7 @@ class Resident(ABC):
     def __init__(self, view: View, target: OrtTarget) -> None:
         self._view, self._target = view, target
         self.dtype, self.row_shape = view.dtype.numpy, view.shape[1:]
-        self._row_bytes = prod(self.row_shape) * view.dtype.itemsize
+        self._row_bytes = view.row_bytes
         self.whole = self._value(0, view.shape[0])
 
     @abstractmethod

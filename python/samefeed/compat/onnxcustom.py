@@ -9,7 +9,7 @@ import numpy as np
 
 from samefeed import _core
 from samefeed._device import CPU, parse_device
-from samefeed._dtypes import Array
+from samefeed._dtypes import Array, native_order
 from samefeed._errors import one_of, whole_number
 from samefeed._extras import is_instance, require
 from samefeed._feed import Feed
@@ -254,5 +254,4 @@ def _dense(name: str, given: Any) -> Array:
     if given is None:
         raise TypeError(f"{name} must be an array, not None")
     array = np.asarray(as_array(name, given))
-    native = None if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return np.require(array, native, ["C_CONTIGUOUS", "ALIGNED"])
+    return np.require(array, native_order(array.dtype), ["C_CONTIGUOUS", "ALIGNED"])

@@ -7,7 +7,7 @@ from samefeed._device import CPU
 from samefeed._dtypes import DTYPES, Array, from_numpy
 from samefeed._making.polygraphy import device_viewer
 from samefeed._sources.base import Name, Part, Spec, Work
-from samefeed._sources.columns import IN_ORDER, gather_plan
+from samefeed._sources.columns import IN_ORDER, copy_plan
 from samefeed._sources.transfer import StagedPart
 from samefeed._targets import View, make_target
 from samefeed._targets.numpy import array_view
@@ -43,7 +43,7 @@ class Arrivals:
                 specs[name], views[name] = Spec(array.shape, dtype), array_view(array[None])
         if not views:
             return Staged(arrays, specs, None)
-        plan = gather_plan([(view, view.dtype) for view in views.values()], IN_ORDER, CPU)
+        plan = copy_plan(views.values(), IN_ORDER, CPU)
         part = StagedPart(Part(list(views), plan), specs, specs, self._target.device)
         return Staged(arrays, specs, part.load((0, 1, 0, 0)))
 
