@@ -167,3 +167,10 @@ WIDTHS = [
 
 def of_dtype(cases, dtype):
     return [case for case in cases if case.dtype == dtype]
+
+
+WORDS = Case(Integers(0, 2**32 - 1), "uint32")
+
+
+def joined(words):
+    return sum(word << 32 * i for i, word in enumerate(words))

@@ -16,6 +16,7 @@ from onnx import TensorProto
 
 import samefeed as sf
 from onnx_models import build, lookup, minilm, relu, renamed, save
+from replays import replay_flags
 from samefeed._cli import main
 
 SAMEFEED = [sys.executable, "-m", "samefeed"]
@@ -69,16 +70,6 @@ def seen(monkeypatch):
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", recording)
     return outputs
-
-
-def replay_flags(err):
-    """Split the replay command as a real shell does, and return what follows `samefeed bench`."""
-    command = err.splitlines()[-1].removeprefix("Replay it with: ")
-    script = f"printf '%s\\0' {command}"
-    words = subprocess.run(["bash", "-c", script], capture_output=True, check=True).stdout
-    program, subcommand, *flags = words.decode().split("\0")[:-1]
-    assert (program, subcommand) == ("samefeed", "bench")
-    return flags
 
 
 def test_a_real_encoder_runs_with_no_flag_but_the_batch_size(bench):

@@ -12,10 +12,10 @@ from polygraphy.json import save_json
 
 import samefeed as sf
 from onnx_models import build, lookup, relu, renamed, save
+from replays import replay_flags
 from samefeed._cli import main
 from samefeed._fitting import fit_data
 from saved_files import WRITERS, field_folder
-from test_cli_bench import replay_flags
 
 TABLE = np.arange(40, dtype=np.float32).reshape(10, 4)
 ENCODER = build(

@@ -3,10 +3,9 @@
 import json
 import re
 import shlex
-import socket
 import subprocess
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +23,9 @@ from samefeed._cli.report import figures, show_report
 from samefeed._cli.timing import Timings
 from samefeed._device import Device
 from samefeed._machine import usable_cores
+from torchrun_jobs import LOOPBACK_INTERFACE, PATIENCE, finished, torchrun
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed_training.py"
-LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo0" if sys.platform == "darwin" else "lo"
-PATIENCE = 180  # seconds
 
 # A DataLoader warns of more workers than cores, which only costs time here.
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -38,27 +36,6 @@ def no_outer_job(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-
-
-@contextmanager
-def torchrun(ranks, *command):
-    """A job on the loopback interface. Leaving the block kills it."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    addresses = [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}", f"--master-port={port}"]
-    words = [*launcher, *addresses, *map(str, command)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
-        try:
-            yield job
-        finally:
-            job.terminate()  # torchrun passes it on; SIGKILL would leave the ranks running
-            job.wait(PATIENCE)
-
-
-def finished(job):
-    out, err = job.communicate(timeout=PATIENCE)
-    return job.returncode, out, err
 
 
 # shard="auto"

@@ -16,7 +16,7 @@ import samefeed as sf
 from onnx_models import build
 from samefeed._cli import main
 from snippets import PAGES, ROOT, blocks, needs, run_python
-from test_distributed import finished, torchrun
+from torchrun_jobs import finished, torchrun
 
 _TOKENS = "int64[batch, sequence_length]"
 ENCODER = build(

@@ -12,8 +12,8 @@ from polygraphy.comparator import Comparator, RunResults
 from polygraphy.json import load_json
 
 import onnx_models
+from polygraphy_items import contents, loader_for, metadata
 from samefeed import DataLoader
-from test_polygraphy_loader import contents, loader_for, metadata
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

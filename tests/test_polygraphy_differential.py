@@ -12,7 +12,7 @@ import pytest
 from polygraphy.comparator import DataLoader as Original
 from polygraphy.logger import G_LOGGER
 
-from test_polygraphy_loader import loader_for, outline
+from polygraphy_items import loader_for, outline
 
 CASES = 400
 NAMES = ("a", "ab", "b", "input:0", "mask/1")

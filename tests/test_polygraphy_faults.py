@@ -9,8 +9,8 @@ import pytest
 import torch
 from polygraphy.datatype import DataType
 
+from polygraphy_items import contents, loader_for, outline, values
 from samefeed import DataLoader
-from test_polygraphy_loader import contents, loader_for, outline, values
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = {"x": ("float32", (64,))}

@@ -13,46 +13,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from polygraphy.common import TensorMetadata
 from polygraphy.comparator import DataLoader as Original
 from polygraphy.datatype import DataType
 from polygraphy.exception import PolygraphyException
 
 import samefeed as sf
+from polygraphy_items import contents, loader_for, metadata, outline, values
 from samefeed import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def metadata(entries):
-    """An entry is (dtype, shape), and then any min and max."""
-    made = TensorMetadata()
-    for name, entry in entries.items():
-        made.add(name, *entry)
-    return made
-
-
-def loader_for(model, user=None, kind=DataLoader, backend=None, **options):
-    loader = kind(
-        input_metadata=user and metadata(user), data_loader_backend_module=backend, **options
-    )
-    loader.input_metadata = metadata(model)
-    return loader
-
-
-def values(dtype, val_range=None, size=4096, **options):
-    return loader_for({"x": (dtype, (size,))}, val_range=val_range, **options)[0]["x"]
-
-
-def outline(item):
-    return [
-        (name, str(value.dtype).removeprefix("torch."), tuple(value.shape))
-        for name, value in item.items()
-    ]
-
-
-def contents(item):
-    return [(name, value.dtype, value.shape, value.tobytes()) for name, value in item.items()]
 
 
 def test_it_has_the_originals_attributes_and_repr():

@@ -19,21 +19,18 @@ from stream_cases import (
     SEED,
     TYPICAL,
     WIDTHS,
+    WORDS,
     Case,
     assert_same_bytes,
     flush_to_zero,
+    joined,
     of_dtype,
     stream_with,
 )
 
 pytestmark = pytest.mark.isa
 
-WORDS = Case(Integers(0, 2**32 - 1), "uint32")
 seeds = st.integers(0, 2**64 - 1)
-
-
-def joined(words):
-    return sum(word << 32 * i for i, word in enumerate(words))
 
 
 def on_each_isa(each_isa, choices):

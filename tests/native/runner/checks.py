@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from conversion_cases import hard_values
 from native.runner.client import STREAM, Order
 from reference import dtypes, orders
 from reference.conversions import convert
@@ -17,12 +18,12 @@ from stream_cases import (
     SEED,
     TYPICAL,
     WIDTHS,
+    WORDS,
     Case,
     assert_same_bytes,
+    joined,
     stream_with,
 )
-from test_stream_bytes import WORDS, joined
-from test_stream_conversions import hard_values
 
 TILE_BLOCKS = 192
 
