@@ -1,5 +1,6 @@
 """Starts torchrun jobs whose ranks meet on this machine alone."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -17,7 +18,8 @@ def torchrun(ranks, *command):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     addresses = [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}", f"--master-port={port}"]
     words = [*launcher, *addresses, *map(str, command)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+    variables, pipe = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}, subprocess.PIPE
+    with subprocess.Popen(words, env=variables, stdout=pipe, stderr=pipe, text=True) as job:
         try:
             yield job
         finally:
