@@ -1,36 +1,32 @@
 """The script behind `make gpu-check`, in all that needs no GPU."""
 
-import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "tools" / "gpu_check.py"
+import gpu_check
+from gpu_steps import building, kernels, suites
+from gpu_steps.step import Failed, Skipped, Step
+
+SCRIPT = Path(gpu_check.__file__)
 
 
 @pytest.fixture
-def check():
-    spec = importlib.util.spec_from_file_location("gpu_check", SCRIPT)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def step(tmp_path):
+    return Step("step", tmp_path, 120)
 
 
 @pytest.fixture
-def step(check, tmp_path):
-    return check.Step("step", tmp_path, 120)
-
-
-@pytest.fixture
-def report_of(check, monkeypatch, tmp_path):
+def report_of(monkeypatch, tmp_path):
     def run(**steps):
         monkeypatch.delenv("OUT", raising=False)
-        monkeypatch.setattr(check, "STEPS", {"build": lambda step: None, **steps})
-        return check.main(tmp_path), json.loads((tmp_path / "gpu-check.json").read_text())
+        monkeypatch.setattr(gpu_check, "STEPS", {"build": lambda step: None, **steps})
+        return gpu_check.main(tmp_path), json.loads((tmp_path / "gpu-check.json").read_text())
 
     return run
 
@@ -42,9 +38,8 @@ def program(monkeypatch, folder, name, script):
 
 
 def test_without_a_gpu_it_fails_and_still_reports(tmp_path):
-    copy = tmp_path / "tools" / SCRIPT.name  # so that its build folder is not the project's
-    copy.parent.mkdir()
-    copy.write_text(SCRIPT.read_text())
+    # A copy, so that its build folder is not the project's.
+    copy = shutil.copytree(SCRIPT.parent, tmp_path / "tools") / SCRIPT.name
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OUT": str(tmp_path / "out")}
     done = subprocess.run([sys.executable, copy], env=variables, capture_output=True, text=True)
     report = json.loads((tmp_path / "out" / "gpu-check.json").read_text())
@@ -52,35 +47,35 @@ def test_without_a_gpu_it_fails_and_still_reports(tmp_path):
     assert "there is no GPU" in done.stdout
 
 
-def test_the_build_names_all_that_it_lacks(check, step, monkeypatch):
+def test_the_build_names_all_that_it_lacks(step, monkeypatch):
     monkeypatch.delenv("CUDACXX", raising=False)
-    monkeypatch.setattr(check, "architectures", lambda: ["90"])
-    monkeypatch.setattr(check, "program", lambda name: "make" if name == "make" else None)
-    monkeypatch.setattr(check, "package_folder", lambda name: None)
+    monkeypatch.setattr(building, "architectures", lambda: ["90"])
+    monkeypatch.setattr(building, "program", lambda name: "make" if name == "make" else None)
+    monkeypatch.setattr(building, "package_folder", lambda name: None)
     monkeypatch.setitem(sys.modules, "rich", None)
-    with pytest.raises(check.Failed, match=r"without cmake, nvcc, pybind11 \(or torch.*\), rich$"):
-        check.build(step)
+    with pytest.raises(Failed, match=r"without cmake, nvcc, pybind11 \(or torch.*\), rich$"):
+        building.build(step)
 
 
-def test_pybind11_comes_from_its_package_or_from_torch(check, monkeypatch, tmp_path):
-    assert (check.pybind11_config(tmp_path) / "pybind11Tools.cmake").exists()
+def test_pybind11_comes_from_its_package_or_from_torch(monkeypatch, tmp_path):
+    assert (building.pybind11_config(tmp_path) / "pybind11Tools.cmake").exists()
     monkeypatch.setitem(sys.modules, "pybind11", None)
-    config = (check.pybind11_config(tmp_path) / "pybind11Config.cmake").read_text()
+    config = (building.pybind11_config(tmp_path) / "pybind11Config.cmake").read_text()
     assert Path(config.split('"')[-2], "pybind11", "numpy.h").exists()
 
 
-def test_steps_import_the_fresh_build_and_not_the_installed_one(check, step):
+def test_steps_import_the_fresh_build_and_not_the_installed_one(step):
     (step.package / "samefeed").mkdir(parents=True)
     for name in ("__init__", "_core"):
         (step.package / "samefeed" / f"{name}.py").touch()
-    (step.package / "sitecustomize.py").write_text(check.PREFER_THIS_BUILD)
+    (step.package / "sitecustomize.py").write_text(building.PREFER_THIS_BUILD)
     step.run(sys.executable, "-c", "import samefeed._core as core; print(core.__file__)")
     assert step.log.read_text() == f"{step.package}/samefeed/_core.py\n"
 
 
-def test_a_skip_passes_and_a_failure_does_not_stop_later_steps(check, report_of):
+def test_a_skip_passes_and_a_failure_does_not_stop_later_steps(report_of):
     def skip(step):
-        raise check.Skipped("it needs a package")
+        raise Skipped("it needs a package")
 
     assert report_of(skipped=skip)[0] == 0
     status, report = report_of(broken=lambda s: s.run("sh", "-c", "echo why; exit 3"), later=skip)
@@ -90,10 +85,10 @@ def test_a_skip_passes_and_a_failure_does_not_stop_later_steps(check, report_of)
     assert (later["status"], later["reason"]) == ("skipped", "it needs a package")
 
 
-def test_a_step_that_hangs_is_ended_with_its_children(check, report_of, monkeypatch, tmp_path):
+def test_a_step_that_hangs_is_ended_with_its_children(report_of, monkeypatch, tmp_path):
     os.mkfifo(pipe := tmp_path / "held")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
-    monkeypatch.setattr(check, "TOTAL_SECONDS", check.SECONDS_KEPT_PER_STEP + 0.5)
+    monkeypatch.setattr(gpu_check, "TOTAL_SECONDS", gpu_check.SECONDS_KEPT_PER_STEP + 0.5)
     _, report = report_of(
         hangs=lambda step: step.run("sh", "-c", f"sleep 3600 > {pipe} & wait"),
         later=lambda step: step.run("true"),
@@ -105,7 +100,7 @@ def test_a_step_that_hangs_is_ended_with_its_children(check, report_of, monkeypa
         assert held.read() == ""  # returns only once the sleeper is gone
 
 
-def test_only_a_missing_package_turns_a_failure_into_a_skip(check, step, tmp_path):
+def test_only_a_missing_package_turns_a_failure_into_a_skip(step, tmp_path):
     files = {
         "test_at_import": "import absent_one",
         "test_whole_file": "import pytest\npytest.importorskip('absent_two')",
@@ -118,8 +113,8 @@ def test_only_a_missing_package_turns_a_failure_into_a_skip(check, step, tmp_pat
     }
     for name, text in files.items():
         (tmp_path / f"{name}.py").write_text(text)
-    with pytest.raises(check.Failed, match="2 failed"):
-        check.run_pytest(step, [], f"--rootdir={tmp_path}", tmp_path)
+    with pytest.raises(Failed, match="2 failed"):
+        suites.run_pytest(step, [], f"--rootdir={tmp_path}", tmp_path)
     assert step.facts["passed"] == 1
     assert list(step.facts["failed"]) == ["test_mixed.test_lost_module", "test_mixed.test_fails"]
     assert len(step.facts["skipped"]) == 4
@@ -127,33 +122,33 @@ def test_only_a_missing_package_turns_a_failure_into_a_skip(check, step, tmp_pat
         assert f"absent_{number}" in str(step.facts["skipped"].values())
 
 
-def test_tests_that_find_no_gpu_are_a_failure(check, step, tmp_path):
+def test_tests_that_find_no_gpu_are_a_failure(step, tmp_path):
     (tmp_path / "test_it.py").write_text("import pytest\ndef test(): pytest.skip('needs a GPU')")
-    with pytest.raises(check.Failed, match="none of them ran"):
-        check.run_pytest(step, [], tmp_path)
-    with pytest.raises(check.Skipped, match="it needs absent_plugin"):
-        check.run_pytest(step, ["absent_plugin"], tmp_path)
+    with pytest.raises(Failed, match="none of them ran"):
+        suites.run_pytest(step, [], tmp_path)
+    with pytest.raises(Skipped, match="it needs absent_plugin"):
+        suites.run_pytest(step, ["absent_plugin"], tmp_path)
 
 
-def test_a_doctor_that_finds_no_gpu_is_a_failure(check, step, monkeypatch):
+def test_a_doctor_that_finds_no_gpu_is_a_failure(step, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(check.Failed, match="the build finds no GPU"):
-        check.doctor(step)
+    with pytest.raises(Failed, match="the build finds no GPU"):
+        kernels.doctor(step)
     assert step.facts["report"]["devices"] == []
 
 
-def test_the_sanitizers_findings_fail_and_its_refusal_skips(check, step, monkeypatch, tmp_path):
+def test_the_sanitizers_findings_fail_and_its_refusal_skips(step, monkeypatch, tmp_path):
     program(monkeypatch, tmp_path, "compute-sanitizer", 'echo "$1 $2 $3"; exit "$4"')
-    with pytest.raises(check.Failed, match="status 9"):
-        check.sanitize("racecheck", step)
+    with pytest.raises(Failed, match="status 9"):
+        kernels.sanitize("racecheck", step)
     assert step.log.read_text() == "--tool racecheck --error-exitcode\n"
     program(monkeypatch, tmp_path, "compute-sanitizer", "echo Error: Device not supported; exit 9")
-    with pytest.raises(check.Skipped, match="does not support this device"):
-        check.sanitize("memcheck", step)
+    with pytest.raises(Skipped, match="does not support this device"):
+        kernels.sanitize("memcheck", step)
 
 
 @pytest.mark.gpu
-def test_the_sanitizers_workload_runs(check):
+def test_the_sanitizers_workload_runs():
     with pytest.raises(SystemExit) as done:
-        exec(check.RUN_KERNELS, {})
+        exec(kernels.RUN_KERNELS, {})
     assert done.value.code == 0
