@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from native import builds
-from native.nvcc import KERNELS, NVCC, ROOT, Sources, run, shipped_architectures
+from native.nvcc import KERNELS, NVCC, Sources, shipped_architectures
 from native.ptx.library import build_library, kernel_library
 from native.ptx.lint import loose_floats
 from native.ptx.parse import parse
 from native.ptx.translate import translate
+from native.tools import ROOT, run
 
 if NVCC is None:
     pytest.skip("needs nvcc", allow_module_level=True)

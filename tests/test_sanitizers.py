@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from native.builds import ROOT
 from native.runner import checks
 from native.runner.client import Stopped, started
 from native.runner.programs import ADDRESS, THREAD
+from native.tools import ROOT
 
 pytestmark = pytest.mark.sanitizers
 

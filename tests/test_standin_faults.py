@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from native.builds import ROOT, plant
+from native.builds import plant
+from native.tools import ROOT
 
 pytestmark = pytest.mark.faults
 

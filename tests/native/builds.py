@@ -7,29 +7,15 @@ import platform
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from native.tools import ROOT, run, with_replaced
+
 FOLDER = ROOT / "build" / f"standin-{sys.implementation.cache_tag}"
 SIMDE = ROOT / "build" / "simde" / "include"
 _MODULE = "_core" + sysconfig.get_config_var("EXT_SUFFIX")
-
-
-def _run(*command, cwd=None):
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    done = subprocess.run(
-        [str(word) for word in command],
-        cwd=cwd,
-        env={**os.environ, "PATH": path},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-6000:]}{done.stderr[-6000:]}")
-    return done.stdout
 
 
 def needs_emulated_avx512():
@@ -52,10 +38,10 @@ def build_standin():
         fcntl.flock(record, fcntl.LOCK_EX)  # several test processes may want it at once
         record.seek(0)
         if record.read() != repr(configure):
-            _run(*configure)
+            run(*configure)
             record.truncate(0)
             record.write(repr(configure))
-        _run("ninja", "-j", os.cpu_count(), cwd=FOLDER)
+        run("ninja", "-j", os.cpu_count(), cwd=FOLDER)
     return FOLDER / _MODULE
 
 
@@ -63,20 +49,18 @@ def plant(source, old, new, units, folder):
     """A build with `old` replaced in csrc/`source`. `units` are the files to compile again."""
     build_standin()
     copy = Path(shutil.copytree(ROOT / "csrc", folder / "csrc"))
-    text = (copy / source).read_text()
-    assert text.count(old) == 1, f"{source} has {text.count(old)} of {old!r}"
-    (copy / source).write_text(text.replace(old, new))
+    (copy / source).write_text(with_replaced(copy / source, old, new))
 
-    *compiles, link = _run("ninja", "-t", "commands", "_core", cwd=FOLDER).splitlines()
+    *compiles, link = run("ninja", "-t", "commands", "_core", cwd=FOLDER).splitlines()
     for unit in units:
         (command,) = [line for line in compiles if line.endswith(f"csrc/{unit}")]
         words = shlex.split(command)
         built, faulty = words[words.index("-o") + 1], str(folder / f"{Path(unit).name}.o")
         command = command.replace(built, faulty).replace(str(ROOT / "csrc"), str(copy))
-        _run("sh", "-c", command, cwd=FOLDER)
+        run("sh", "-c", command, cwd=FOLDER)
         link = link.replace(built, faulty)
     link = link.replace(f"-o {_MODULE}", f"-o {folder / _MODULE}")
-    _run("sh", "-c", re.sub(r"-Wl,--dependency-file=\S+", "", link), cwd=FOLDER)
+    run("sh", "-c", re.sub(r"-Wl,--dependency-file=\S+", "", link), cwd=FOLDER)
     return folder / _MODULE
 
 

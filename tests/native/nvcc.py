@@ -5,22 +5,15 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from native.tools import ROOT, run, with_replaced
+
 CACHE = ROOT / "build" / "kernels"
 NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc"))
 KERNELS = ("fill", "gather", "advance")
-
-
-def run(*command):
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-4000:]}")
-    return done.stdout
 
 
 @functools.cache
@@ -58,9 +51,7 @@ class Sources:
         """A copy in `folder`, with the one `old` in `file` replaced."""
         for part in ("csrc", "cmake"):
             shutil.copytree(self.root / part, folder / part)
-        text = (folder / file).read_text()
-        assert text.count(old) == 1, f"{file} has {text.count(old)} of {old!r}"
-        (folder / file).write_text(text.replace(old, new))
+        (folder / file).write_text(with_replaced(folder / file, old, new))
         return Sources(folder)
 
     def setting(self, name):

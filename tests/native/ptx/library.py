@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from native.nvcc import KERNELS, NVCC, cached, run, version
+from native.nvcc import KERNELS, NVCC, cached, version
 from native.ptx.parse import parse
 from native.ptx.translate import translate
+from native.tools import run
 
 _HERE = Path(__file__).parent
 # Not optimised: that would take minutes, for functions of this size.

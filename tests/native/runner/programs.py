@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pybind11
 
-from native.builds import ROOT, _run
+from native.tools import ROOT, run, with_replaced
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,12 @@ class Build:
 
     def faulty_command(self, program, scratch, source, old, new, unit=None):
         """With `old` replaced in csrc/`source`. If that is a header, `unit` sees the change."""
-        text = (ROOT / "csrc" / source).read_text()
-        assert text.count(old) == 1, f"{source} has {text.count(old)} of {old!r}"
+        text = with_replaced(ROOT / "csrc" / source, old, new)
         planted = self.folder / "planted"
         with self._alone():
             shutil.rmtree(planted)
             (planted / source).parent.mkdir(parents=True)
-            (planted / source).write_text(text.replace(old, new))
+            (planted / source).write_text(text)
             (planted / "unit.cpp").write_text(f'#include "{unit or source}"\n')
             return [*self.launcher, shutil.copy(self._ninja(f"faulty_{program}"), scratch)]
 
@@ -55,7 +54,7 @@ class Build:
         """Where the compiler of this build, once made, keeps one."""
         settings = (self.folder / "CMakeCache.txt").read_text()
         (compiler,) = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.*)", settings, re.MULTILINE)
-        return _run(compiler, f"-print-file-name={name}").strip()
+        return run(compiler, f"-print-file-name={name}").strip()
 
     @contextmanager
     def _alone(self):
@@ -67,13 +66,13 @@ class Build:
             yield
 
     def _ninja(self, target):
-        _run("ninja", "-j", os.cpu_count(), target, cwd=self.folder)
+        run("ninja", "-j", os.cpu_count(), target, cwd=self.folder)
         return self.folder / target
 
 
 @cache
 def _configure(build):
-    _run(
+    run(
         *("cmake", "-S", Path(__file__).parent, "-B", build.folder, "-G", "Ninja"),
         *("-DSAMEFEED_WERROR=ON", *build.options),
     )
