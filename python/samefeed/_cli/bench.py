@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
+from functools import partial
 
 from samefeed._cli.data_flags import add_data_flags
 from samefeed._cli.input_flags import add_input_flags, at_least
+from samefeed._cli.json_flag import add_json_flag, print_report
 from samefeed._cli.measuring import Bench
 from samefeed._cli.plot import check_plot, write_plot
 from samefeed._cli.providers import PROVIDERS
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="an ONNX file (default: a small built-in network)"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    add_json_flag(parser)
     parser.add_argument(
         "--plot", metavar="FILE", help="draw latency and throughput, as .png, .svg or .pdf"
     )
@@ -97,10 +98,7 @@ def _run_one(bench: Bench, sweep: Sweep, args: argparse.Namespace) -> int:
     # torchrun stops every rank as soon as one fails, so only the one that prints may.
     if not bench.job.leads:
         return 0
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        show_report(report)
+    print_report(args, report, show_report)
     if (failure := not_finite_failure(report, bench.job.shard)) is not None:
         complain_of(failure)
     if args.plot is not None:
@@ -126,10 +124,7 @@ def _run_sweep(bench: Bench, sweep: Sweep, args: argparse.Namespace) -> int:
 
 def _print_sweep(sweep: Sweep, args: argparse.Namespace, points: list[Json], job: Job) -> int:
     report = sweep_report(sweep, args, points)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        show_sweep(sweep, report)
+    print_report(args, report, partial(show_sweep, sweep))
     sys.stdout.flush()
     failures = []
     for point in points:

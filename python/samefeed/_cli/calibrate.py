@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import os
 import sys
@@ -13,6 +12,7 @@ from dataclasses import asdict
 
 from samefeed._cli.data_flags import add_data_flags, fitted_data
 from samefeed._cli.input_flags import add_input_flags, at_least, describe_inputs
+from samefeed._cli.json_flag import add_json_flag, print_report
 from samefeed._cli.report import Json, data_facts, input_facts, input_table
 from samefeed._cli.terminal import complain, progress, show, table
 from samefeed._errors import byte_count
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", required=True, metavar="OUT.onnx", help="the Q/DQ model to create"
     )
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    add_json_flag(parser)
     add_data_flags(parser)
     add_input_flags(parser)
 
@@ -90,10 +90,7 @@ def run(args: argparse.Namespace) -> int:
     )
     done, fit = quantize(args.model, _fitting(args), args.data, args.output, settings, _stage)
     report = _report(args, done, fit)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _show(report)
+    print_report(args, report, _show)
     if args.random:
         complain("warning", TIMING_ONLY)
     else:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import json
 import platform
 from dataclasses import asdict
 
 from samefeed import __version__, _core
 from samefeed._cli import doctor_bandwidth, doctor_kernels
 from samefeed._cli.doctor_gaps import Gap, frameworks, machine_gaps
+from samefeed._cli.json_flag import add_json_flag, print_report
 from samefeed._cli.report import Json
 from samefeed._cli.terminal import complain, plain, show, table
 from samefeed._device import parse_device
@@ -23,15 +23,12 @@ _STAND_IN = "host stand-in"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     report = _examine()
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _show(report)
+    print_report(args, report, _show)
     wrong = [f"{each['device']}: {line}" for each in report["devices"] for line in each["wrong"]]
     for line in wrong:
         complain("error", line)

@@ -10,6 +10,7 @@ from samefeed._cli.report import input_facts, input_table
 from samefeed._cli.terminal import path_word, progress, shell_command, show, table
 from samefeed._export import FORMATS, trtexec, write_batches
 from samefeed._export.batches import Batches
+from samefeed._export.staging import same_file
 from samefeed._feed import Feed
 from samefeed._models.loading import load
 from samefeed._sources import Random
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     description = describe_inputs(args.model, args)
-    if os.path.exists(args.output) and os.path.samefile(args.output, args.model):
+    if same_file(args.output, args.model):
         raise ValueError(f"{args.output!r} is the model itself; export to another path")
     feed = Feed(Random(description.fields), description.batch_size, seed=args.seed)
     with progress("Writing", args.steps) as advance:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import json
 
 from rich.cells import cell_len
 
 from samefeed._cli.input_flags import add_input_flags, describe_inputs
+from samefeed._cli.json_flag import add_json_flag, print_report
 from samefeed._cli.report import Json, dims_text, input_facts, shape_text
 from samefeed._cli.terminal import aligned, hanging, screen_width, show
 
@@ -17,7 +17,7 @@ _HEADINGS = ("Input", "Type", "Shape", "Values")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    add_json_flag(parser)
     add_input_flags(parser)
 
 
@@ -34,10 +34,7 @@ def run(args: argparse.Namespace) -> int:
         "inputs": inputs,
         "notes": list(description.notes),
     }
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _show(report)
+    print_report(args, report, _show)
     return 0
 
 

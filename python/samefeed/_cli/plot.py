@@ -12,7 +12,7 @@ from typing import Any
 from samefeed._cli.report import Json, dims_text
 from samefeed._cli.sweep import Sweep
 from samefeed._cli.terminal import plain
-from samefeed._export.staging import staged_file
+from samefeed._export.staging import same_file, staged_file
 from samefeed._extras import require
 
 FORMATS = ("png", "svg", "pdf")
@@ -44,7 +44,7 @@ def check_plot(path: str, sweep: Sweep, inputs: Iterable[str | None]) -> None:
     if os.path.exists(path):
         if not os.path.isfile(path):
             raise FileExistsError(errno.EEXIST, "It is not a file; plot to another path", path)
-        if any(each and os.path.exists(each) and os.path.samefile(each, path) for each in inputs):
+        if any(each and same_file(each, path) for each in inputs):
             raise ValueError(f"{path!r} is the model or the data; plot to another path")
     try:
         tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()

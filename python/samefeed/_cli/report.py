@@ -1,4 +1,4 @@
-"""The result of a benchmark: one JSON object, and tables drawn from that same object."""
+"""The parts of a report: facts for one JSON object, and tables drawn from that same object."""
 
 from __future__ import annotations
 

@@ -55,6 +55,11 @@ def staged_file(path: str, force: bool) -> AbstractContextManager[Path]:
     return staged(path, False, force, re.compile(""))
 
 
+def same_file(one: str, other: str) -> bool:
+    """Tells whether writing to one path would destroy what is read from the other."""
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
+
+
 def _check_replaceable(
     path: str, target: Path, is_folder: bool, force: bool, ours: re.Pattern[str]
 ) -> None:

@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any
 
 from samefeed._errors import one_of, whole_number
-from samefeed._export.staging import staged_file
+from samefeed._export.staging import same_file, staged_file
 from samefeed._fitting import Fit
 from samefeed._models.loading import load
 from samefeed._public import public
@@ -176,7 +176,7 @@ def quantize(
 
 def _check_not_among(kept: Mapping[str, str], output: str) -> None:
     for path, what in kept.items():
-        if os.path.exists(output) and os.path.exists(path) and os.path.samefile(path, output):
+        if same_file(path, output):
             raise ValueError(f"{output!r} holds the {what} itself; write to another path")
 
 

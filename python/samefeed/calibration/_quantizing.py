@@ -52,9 +52,8 @@ def insert_qdq(
             if node.op_type == "Conv":
                 convolved.add(layer.output)
                 graphs.drop(alone.graph.initializer, lambda each: each.name.startswith(_WEIGHT))
-                before_convolution[layer.activation] = copy.deepcopy(
-                    alone
-                )  # which frees the weight
+                # A copy, since protobuf keeps the dropped weight while the original lives.
+                before_convolution[layer.activation] = copy.deepcopy(alone)
             advance()
         elif node.op_type == "BatchNormalization" and node.input[0] in convolved:
             convolved.add(node.output[0])
