@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TOOLKIT = ROOT / "build/toolkit/nvidia/cu13/bin"
 # What CI and make set for their own builds, and a user does not.
 _NOT_INHERITED = {"SAMEFEED_CUDA", "CUDACXX", "CUDAARCHS", "PYTHONPATH", "MAKEFLAGS", "MAKELEVEL"}
+_NOT_INHERITED |= {"PYTHONDONTWRITEBYTECODE"}  # installs compile nothing ahead of its use
 
 
 def attempt(*command, cwd=None, **variables):

@@ -6,18 +6,22 @@ from .machine import Environment, from_conda_forge, interpreter, path_with, path
 
 pytestmark = pytest.mark.install
 
-# The test files that need no torch, whose builds for most Pythons take gigabytes.
+# The test files that do not import torch, whose builds for most Pythons take gigabytes.
 CORE = "bind blocks epochs narrow_dtypes open_cache open_lifetime stream_pinned stream_conversions"
 MODELS = (
-    "calibrate_models cli_bench cli_calibrate cli_inspect export_cli inspect inspect_sizes "
-    "inspect_values ort_data_loader strings"
+    "calibrate_models cli_bench cli_calibrate cli_inspect cli_sweep export_cli inspect "
+    "inspect_sizes inspect_values ort_data_loader strings"
 )
-TOOLS = "pytest hypothesis scipy pandas safetensors polygraphy"
+# The oldest ONNX Runtime cannot hand these outputs over, and `bench` warns of that instead.
+NARROW_OUTPUTS = (
+    "(test_outputs_of_any_kind or test_an_output_that_is_not_finite) and (bfloat16 or float8)"
+)
+TOOLS = "pytest huggingface_hub hypothesis scipy pandas safetensors polygraphy"
 
 
 def check_tests(environment, source, names):
     files = [f"tests/test_{name}.py" for name in names.split()]
-    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-k", "not torch"]
+    options = ["-q", "--tb=short", "-p", "install.without_torch", "-k", f"not ({NARROW_OUTPUTS})"]
     assert " passed" in environment.run("pytest", *options, *files, cwd=source)
 
 

@@ -7,7 +7,7 @@ from reference.philox import WORD, Stream
 
 def _hash(v, key):
     h = (v ^ key) * np.uint64(0x9E3779B1) & WORD
-    return (h ^ (h >> 15)) * np.uint64(0x85EBCA6B) & WORD
+    return (h ^ (h >> np.uint64(15))) * np.uint64(0x85EBCA6B) & WORD
 
 
 def permute(x, n, keys):
