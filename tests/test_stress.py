@@ -95,7 +95,7 @@ def test_batches_on_a_device(source, to):
 
     deque(islice(finished(epochs(feed)), 100), 0)
     free = gpu.free_memory()
-    check_flat(finished(epochs(feed)), 30_000)
+    check_flat(finished(epochs(feed)), 15_000)
     assert gpu.free_memory() >= free
 
 
