@@ -26,6 +26,7 @@ class Fitted:
     field: str
     reason: str
     axis: int | None  # the input's batch axis; without one, a row is its whole tensor
+    stored: DType
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ def fit_data(
     declared = loaded.inputs
     request = check_request(declared, batch_size, dims, values, shapes)
     specs = {str(name): spec for name, spec in data._specs.items()}
-    names = [source.name for source in declared]
-    matches = match_fields(names, list(specs), fields or {}, request.values)
+    rows = {name: spec.shape for name, spec in specs.items()}
+    matches = match_fields(declared, rows, fields or {}, request.values)
 
     # Where the model declares no shape at all, a row is taken for one sample.
     inputs = [
@@ -127,7 +128,7 @@ def _fitted(layout: Layout, match: Match, dtype: DType) -> Fitted:
         done.append(f"saved in batches of {layout.samples_in_row}, joined along axis {layout.axis}")
     elif layout.axis is None:
         done.append("a whole row a step")
-    return Fitted(match.field, "; ".join(done), layout.axis)
+    return Fitted(match.field, "; ".join(done), layout.axis, dtype)
 
 
 def _spec(layout: Layout, batch_size: int) -> Spec:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 from samefeed._dtypes import Shape
 from samefeed._models.request import Request
 from samefeed._models.shapes.batch import Batch
-from samefeed._models.signature import Input
+from samefeed._models.signature import Dim, Input
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,30 @@ def find_layout(
         isinstance(dim, int) and dim != size for dim, size in zip(dims, shape, strict=True)
     ):
         wanted = "the whole tensor" if layout.axis is None else "one sample, or a batch of them"
-        raise layout.misfit(f"; a row must be {wanted}")
+        raise layout.misfit(
+            f"; a row must be {wanted}{_cure(row, dims[1:]) if layout.axis == 0 else ''}"
+        )
     if request.shapes.get(source.name, shape) != shape:
         raise layout.misfit(f", which was asked to be {list(request.shapes[source.name])}")
     return layout
+
+
+def _cure(row: Shape, sample: tuple[Dim, ...]) -> str:
+    """For the usual slips. They are not mended here, since the model may want other values too."""
+
+    def fits(shape: Shape) -> bool:
+        return len(shape) == len(sample) and all(
+            dim == size for dim, size in zip(sample, shape, strict=True) if isinstance(dim, int)
+        )
+
+    if len(row) > 2 and fits((row[-1], *row[:-1])):
+        return ". If its channels come last, save numpy.moveaxis(data, -1, 1)"
+    if len(row) > 2 and fits((*row[1:], row[0])):
+        return ". If its channels come first, save numpy.moveaxis(data, 1, -1)"
+    sizes = [dim for dim in sample if isinstance(dim, int)]
+    if len(row) != len(sizes) == len(sample) and prod(row) == prod(sizes):
+        return f". If its values are in the model's order, save data.reshape{(-1, *sizes)}"
+    return ""
 
 
 def check_named_dims(layout: Layout, batch_size: int, sizes: Mapping[str, int]) -> None:

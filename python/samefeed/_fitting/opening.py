@@ -9,7 +9,7 @@ from typing import Any
 
 from samefeed._dtypes import Array
 from samefeed._fitting.fit import Fit, fit_data
-from samefeed._fitting.matching import match_fields
+from samefeed._fitting.matching import RowShapes, match_fields
 from samefeed._fitting.streaming import open_lean, releasing_pages
 from samefeed._models import ModelLike
 from samefeed._models.loading import load
@@ -27,8 +27,8 @@ def fit_file(
     **choices: Any,
 ) -> Iterator[Fit]:
     """`fit_data` for anything that `open` reads. With `streaming`, what was read is let go."""
-    inputs = [source.name for source in load(model).inputs]
-    hints = tuple((fields or {}).get(name, name) for name in inputs)
+    inputs = load(model).inputs
+    hints = tuple((fields or {}).get(source.name, source.name) for source in inputs)
     entries, last_row = _survey(path, hints)
     matches = match_fields(inputs, entries, fields or {}, values or {})
     used = [match.field for match in matches.values()]
@@ -47,13 +47,14 @@ def fit_file(
 
 def _survey(
     path: str | os.PathLike[str], hints: tuple[str, ...]
-) -> tuple[list[str], Mapping[str, Array]]:
+) -> tuple[RowShapes, Mapping[str, Array]]:
     """Every entry, readable or not, and the last row if rows are saved one by one."""
     from samefeed._formats.registry import open_table
     from samefeed._formats.samples import SampleTable
 
     with closing(open_table(Path(os.path.abspath(path)), None, 1, hints)) as table:
-        entries = [*table.shapes, *table.unreadable]
-        if entries and isinstance(table, SampleTable):
-            return entries, table.sample(table.shapes[entries[0]][0] - 1)
+        shapes = {name: shape[1:] for name, shape in table.shapes.items()}
+        entries = shapes | dict.fromkeys(table.unreadable)
+        if shapes and isinstance(table, SampleTable):
+            return entries, table.sample(table.shapes[next(iter(shapes))][0] - 1)
         return entries, {}

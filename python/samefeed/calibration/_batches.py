@@ -19,8 +19,8 @@ from samefeed.calibration._spool import Spool
 
 Batch = dict[str, Array]
 Names = Iterable[str] | Mapping[str, str | int] | None
-# From the keys of the first batch: each name to hand out, and the key that it is read from.
-Naming = Callable[[list[Any]], Mapping[str, Any]]
+# From the first batch: each name to hand out, and the key that it is read from.
+Naming = Callable[[Mapping[Any, Any]], Mapping[str, Any]]
 
 
 class Steps:
@@ -69,7 +69,7 @@ def fixed_batches(batches: Any, steps: int | None, naming: Naming) -> Batches:
     if batches._transform is not None:  # which may be random
         made = (_named(named_tensors(batches, step, epoch)) for step in range(count))
         return _spooled(made, naming)
-    keys = naming(list(named_tensors(batches, 0, epoch)))
+    keys = naming(named_tensors(batches, 0, epoch))
     every = Steps(batches, count, keys, epoch)
     if batches._slot(count - 1, epoch)[1] == batches._slot(0, epoch)[1]:
         return Batches(every)
@@ -82,7 +82,8 @@ def naming_by(names: Names) -> Naming:
     return partial(_keys_for, names if names is None or isinstance(names, Mapping) else list(names))
 
 
-def _keys_for(names: Names, keys: list[Any]) -> Mapping[str, Any]:
+def _keys_for(names: Names, tensors: Mapping[Any, Any]) -> Mapping[str, Any]:
+    keys = list(tensors)
     numbered = not all(isinstance(key, str) for key in keys)
     if names is None and numbered:
         raise ValueError(
@@ -151,7 +152,7 @@ def host_array(name: str, tensor: Any) -> Array:
 def _spooled(batches: Iterator[Mapping[Any, Any]], naming: Naming) -> Batches:
     if (tensors := next(batches, None)) is None:
         raise ValueError("there are no batches; a generator can be read only once")
-    keys = naming(list(tensors))
+    keys = naming(tensors)
     first = _on_host(_picked(tensors, keys, 0))
     spool, left_out = Spool([first]), 0
     short: tuple[int, Batch] | None = None

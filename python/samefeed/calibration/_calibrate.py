@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+from samefeed._dtypes import field_dtype
 from samefeed._errors import one_of, whole_number
 from samefeed._export.staging import same_file, staged_file
 from samefeed._fitting import Fit
@@ -144,6 +145,7 @@ def quantize(
         workshop.session(runnable, "the model")  # to refuse it before the data is read
 
         fit = stack.enter_context(fitting)
+        _warn_of_raw_pixels(fit)
         rows = Rows(fit, settings.steps, settings.seed, progress)
         percentile = settings.percentile or DEFAULT_PERCENTILE
         ranges = find_ranges(model, layers, rows, settings.method, percentile, workshop)
@@ -178,6 +180,18 @@ def _check_not_among(kept: Mapping[str, str], output: str) -> None:
     for path, what in kept.items():
         if same_file(path, output):
             raise ValueError(f"{output!r} holds the {what} itself; write to another path")
+
+
+def _warn_of_raw_pixels(fit: Fit) -> None:
+    """The reported error cannot show it, since the float model gets the same wrong values."""
+    for name, each in fit.fitted.items():
+        dtype = field_dtype(fit.description.fields[name].dtype)
+        if each.stored.name == "uint8" and dtype.kind == "f":
+            warnings.warn(
+                f"field {each.field!r} is uint8, and goes to {dtype.name} input {name!r} "
+                "unscaled; if the model takes normalized pixels, calibrate on those",
+                stacklevel=4,
+            )
 
 
 def _with_a_range(layers: list[Layer], ranges: Mapping[str, float]) -> list[Layer]:

@@ -76,18 +76,26 @@ class _Pairs:
     """Which key feeds which input. Numbered ones do so in order, unless the caller says."""
 
     def __init__(self, model: ModelLike, fields: Mapping[str, Any], values: Any) -> None:
-        self._inputs, self._values = [each.name for each in load(model).inputs], values
+        self._inputs, self._values = load(model).inputs, values
         self.fields = {name: str(key) for name, key in fields.items()}
 
-    def keys_among(self, keys: list[Any]) -> dict[str, Any]:
+    def keys_among(self, tensors: Mapping[Any, Any]) -> dict[str, Any]:
         """Those that the model takes, by their spelling. The others may hold anything."""
-        spelled = {str(key): key for key in keys}
-        if not self.fields and all(isinstance(key, int) for key in keys):
-            open_inputs = [name for name in self._inputs if name not in self._values]
+        spelled = {str(key): key for key in tensors}
+        if not self.fields and all(isinstance(key, int) for key in tensors):
+            open_inputs = [each.name for each in self._inputs if each.name not in self._values]
             self.fields = dict(zip(open_inputs, spelled, strict=False))
-        matches = match_fields(self._inputs, list(spelled), self.fields, self._values)
+        rows = {name: _row_shape(tensors[key]) for name, key in spelled.items()}
+        matches = match_fields(self._inputs, rows, self.fields, self._values)
         self.fields = {name: match.field for name, match in matches.items()}
         return {field: spelled[field] for field in self.fields.values()}
+
+
+def _row_shape(held: Any) -> tuple[int, ...] | None:
+    shape = getattr(held, "shape", None)
+    if not isinstance(shape, tuple):
+        return None
+    return shape if isinstance(held, Spec) else shape[1:]
 
 
 def is_table(data: Any) -> bool:
@@ -106,11 +114,11 @@ def path_of(data: Any) -> str | None:
 
 def _as_source(table: Any, pairs: _Pairs) -> Source:
     if isinstance(table, Mapping):
-        return Arrays({name: table[key] for name, key in pairs.keys_among(list(table)).items()})
+        return Arrays({name: table[key] for name, key in pairs.keys_among(table).items()})
     source = table if isinstance(table, Source) else Arrays(table)
     if source._subset.rows is None:
         raise ValueError("the source is endless; slice it, as in source[:1000]")
-    pairs.keys_among(list(source._specs))
+    pairs.keys_among(source._specs)
     return source
 
 
