@@ -36,7 +36,10 @@ def _serialized(name: str, array: Array) -> bytes:
             name=name, data_type=number, dims=array.shape, raw_data=array.tobytes()
         )
     elif array.dtype.kind in "cU":
-        tensor = onnx.numpy_helper.from_array(array, name)
+        # Old releases of onnx take strings only as objects.
+        tensor = onnx.numpy_helper.from_array(
+            array.astype(object) if array.dtype.kind == "U" else array, name
+        )
     else:
         raise TypeError(f"field {name!r} is {array.dtype}, which ONNX lacks; use another format")
     serialized: bytes = tensor.SerializeToString()

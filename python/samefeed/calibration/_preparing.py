@@ -15,7 +15,7 @@ from samefeed.calibration import _graphs as graphs
 from samefeed.calibration._workshop import Workshop
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto
+    from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 # What TensorRT runs in INT8 when both operands come through Q/DQ. It fuses what follows itself.
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -160,4 +160,21 @@ def _upgraded(model: ModelProto, opset: int, ir_version: int) -> ModelProto:
         if value.name in known:
             value.CopyFrom(known[value.name])
     del newer.graph.value_info[:]
+    # Before onnx 1.19, it also forgets where external weights lie.
+    pairs = zip(graphs.all_graphs(model.graph), graphs.all_graphs(newer.graph), strict=False)
+    for old, new in pairs:
+        before = _weights(old)
+        for name, tensor in _weights(new).items():
+            if name in before and before[name].external_data and not tensor.external_data:
+                tensor.CopyFrom(before[name])
     return newer
+
+
+def _weights(graph: GraphProto) -> dict[str, TensorProto]:
+    constants = {
+        node.output[0]: each.t
+        for node in graph.node
+        for each in node.attribute
+        if each.HasField("t")
+    }
+    return constants | {tensor.name: tensor for tensor in graph.initializer}
