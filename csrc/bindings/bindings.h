@@ -1,4 +1,4 @@
-// The parts of the extension module. They unpack arguments and release the GIL, nothing else.
+// The parts of the extension module: all that touches Python, and none of the work itself.
 #pragma once
 
 #include <pybind11/pybind11.h>

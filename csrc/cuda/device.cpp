@@ -41,7 +41,6 @@ class Gpu final : public Device {
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
   }
 
-  int index() const override { return index_; }
   size_t total_memory() const override { return properties_.memory; }
   Stream stream() const override { return reinterpret_cast<Stream>(stream_); }
 

@@ -43,7 +43,6 @@ struct Replay {
 // std::runtime_error or OutOfMemory with the cause and the cure.
 class Device {
  public:
-  virtual int index() const = 0;
   virtual size_t total_memory() const = 0;
   virtual size_t free_memory() = 0;
 
