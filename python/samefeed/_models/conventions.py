@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from samefeed._models.graph import Graph, int_attribute
 from samefeed._models.names import words_of
 from samefeed._models.signature import Dim, Dynamic, Input, Unnamed
 
@@ -24,6 +25,7 @@ class Role(enum.Enum):
     DEPTH = enum.auto()
     PIXELS = enum.auto()
     TOKENS = enum.auto()
+    FEW = enum.auto()
 
 
 Roles = Iterator[tuple[Dynamic, Role]]
@@ -37,11 +39,13 @@ _ROLES = {
     r"\b(height|width)\b|\b[hw]$": Role.PIXELS,
     r"\b(seq|seqlen|sequence|len|length|tokens?|time|timesteps|frames)\b|^[lst]$": Role.TOKENS,
     r"\b(nodes|edges|points)\b": Role.TOKENS,
+    r"\b(choices|beams|views|crops|cameras)\b": Role.FEW,
 }
 # Names that tf2onnx, Paddle2ONNX and PyTorch make up when the author gave none.
 _GENERATED = re.compile(r"(unk__|.*DynamicDimension\.|.*_dynamic_axes_|.*_dim_?|[su])\d+")
 _AUDIO = r"\b(audio|wav|wave|waveforms?|speech|pcm)$|^input values$"
 _SPECTROGRAM = r"\b(mel|mels|logmel|spectrogram|fbank)\b|^input features$"
+POSITIONS = r"\b(position|pos) ids?$|^(cache |input )?(positions?|pos)$"
 _STATE = r"\b(state|h|c|hx|cx|hn|cn|hidden|cell)\b(?! states)"
 
 
@@ -88,6 +92,20 @@ def roles_by_input_name(source: Input) -> Roles:
         yield from ((dim, Role.MEL_FRAMES if dim in time else Role.MELS) for dim in inner)
     elif last in dynamic and is_called(source, _AUDIO) and (last < 2 or dims[1:-1] in [(1,), (2,)]):
         yield dynamic[last], Role.SAMPLES
+
+
+def grown_dims(graph: Graph, inputs: Iterable[Input]) -> dict[str, Dynamic]:
+    """Return the length of each cache: an input that the model appends to, and returns."""
+    outputs = {value.name for value in graph.model.graph.output}
+    found = {}
+    for source in inputs:
+        rank, dynamic = len(source.dims or ()), dict(source.dynamic_axes())
+        for node, slot in graph.uses(source.name) if rank >= 3 and source.dtype.kind == "f" else ():
+            if node.op_type == "Concat" and slot == 0 and outputs.intersection(node.output):
+                axis = int_attribute(node, "axis", 1) % rank
+                if 0 < axis in dynamic and graph.producer(node.input[-1]) is not None:
+                    found[source.name] = dynamic[axis]
+    return found
 
 
 def roles_by_place(source: Input) -> Roles:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from samefeed._models.conventions import Role, is_called
+from samefeed._models.conventions import POSITIONS, Role, is_called
 from samefeed._models.graph import Graph
 from samefeed._models.shapes.guesses import Changes, Sizes
 from samefeed._models.signature import Input
@@ -18,7 +18,7 @@ _STEERING = {"Cast", "Equal", "Greater", "GreaterOrEqual", "If", "Less", "LessOr
 
 
 class KnownValues:
-    """The caller's constants, masks and switches. Other constants were solved from sizes."""
+    """The caller's constants, masks, switches and zeros. Other constants were solved from sizes."""
 
     def __init__(self, graph: Graph, sizes: Sizes, choices: Mapping[str, Choice]) -> None:
         self._sizes = sizes
@@ -32,7 +32,9 @@ class KnownValues:
         self._position_lengths = {
             source.name: source.dims[-1]
             for source in sizes.survey.inputs
-            if source.dims and source.name not in given and _holds_positions(source)
+            if source.dims
+            and source.name not in given
+            and _holds_positions(source, choices[source.name])
         }
 
     def __call__(self, changes: Changes) -> dict[str, Any]:
@@ -60,9 +62,12 @@ def _chosen(choices: Mapping[str, Choice]) -> dict[str, Any]:
 def _is_steady(graph: Graph, source: Input, value: Any) -> bool:
     users = {use.node.op_type for use in graph.uses(source.name)}
     is_switch = source.dtype.kind == "b" or bool(users - {"Cast"} and users <= _STEERING)
-    return np.size(value) == 1 and (is_switch or len(source.dims or ()) > 1)
+    # A start or an offset of zero stays so, whatever the sizes.
+    return np.size(value) == 1 and (is_switch or not np.any(value) or len(source.dims or ()) > 1)
 
 
-def _holds_positions(source: Input) -> bool:
-    is_named_so = is_called(source, r"\b(position|pos) ids$|\bcache position$")
-    return is_named_so and source.dtype.kind in "iu"
+def _holds_positions(source: Input, choice: Choice) -> bool:
+    if choice.host or source.dtype.kind not in "iu" or not is_called(source, POSITIONS):
+        return False
+    # A lone `pos[batch]` has one place for each sample, which its length says nothing about.
+    return len(source.dims or ()) > 1 or is_called(source, r"\b(ids|cache|input)\b")

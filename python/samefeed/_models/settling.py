@@ -197,7 +197,7 @@ class _Settler:
                 yield self._with_values(changes)
 
     def _trial_fields(self, settled: Settled) -> dict[str, Field]:
-        if self._can_try_fewer(settled.changes):
+        if self._can_try_fewer(settled.changes) and not self._walk(settled).misfits:
             chosen = settled.choices.items()
             tried = {name: c.values for name, c in chosen if c.values and c.reason == _BY_TRIAL}
             settled = self._with_values({**settled.changes, **self._batch_of(_FEW_SAMPLES)}, tried)

@@ -72,6 +72,15 @@ def _slice(step: Step, data: Array, *_: object) -> Array:
     return data[tuple(index)]
 
 
+def _replaced(step: Step, data: Array, places: Array, updates: Array) -> Array | None:
+    """PyTorch changes one size of a shape so."""
+    if data.ndim != 1 or step.attribute("reduction", b"none") != b"none":
+        return None
+    result = data.copy()
+    result[places.ravel()] = updates.ravel()
+    return result
+
+
 def _divide(step: Step, a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
 
@@ -135,6 +144,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "ReduceMin": _reduction(np.min),
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
+    "ScatterElements": _replaced,
+    "ScatterND": _replaced,
     "Slice": _slice,
     "Transpose": lambda step, data: np.transpose(data, step.attribute("perm")),
 }

@@ -92,8 +92,22 @@ def _reshape(step: Step) -> list[Tensor]:
     for axis in range(len(shape) if len(shape) == len(step.shape(0)) else min(len(shape), 1)):
         wording = f"needs {{needed}} along axis {axis}, not {{got}}"
         step.demand(step.size(0, axis), shape[axis], wording, not traced)
+    if len(step.shape(0)) >= 4 and len(target) == 2 and target[0] == -1:
+        _flattens_samples(step, count, shape[1] or 1)
     step.demand(count, needed, "needs {needed} elements, not {got}")
     return [Tensor(source.element, tuple(shape))]
+
+
+def _flattens_samples(step: Step, count: int, features: int) -> None:
+    """`view(-1, 400)` means 400 features a sample, though any multiple of 400 elements runs."""
+    sizes = [size or 1 for size in step.shape(0)]
+    rest = features
+    while len(sizes) > 1 and rest % sizes[-1] == 0:
+        rest //= sizes.pop()
+    is_aligned = sizes[-1] % rest == 0
+    # Rows that straddle samples by chance are no fault, but a search should not settle for them.
+    got = None if count % features == 0 and not is_aligned else count // sizes[0]
+    step.demand(got, features, "needs {needed} elements a sample, not {got}", is_aligned)
 
 
 def _expand(step: Step) -> list[Tensor]:

@@ -19,7 +19,7 @@ _LENGTHS = (128, 64, 32, 16, 256, 512, 8, 1024, 1)
 USUAL: dict[Role | None, tuple[str, tuple[int, ...]]] = {
     Role.PIXELS: (
         "a usual image size",
-        (224, 256, 384, 512, 320, 640, 448, 416, 299, 128, 112, 96, 48, 32, 64, 28, 768, 1024),
+        (224, 256, 384, 512, 320, 640, 448, 416, 299, 128, 96, 112, 48, 32, 64, 28, 768, 1024),
     ),
     Role.CHANNELS: ("colour channels", (3, 1, 4)),
     Role.DEPTH: ("frames of a clip or volume", (16, 32, 8, 64)),
@@ -28,6 +28,7 @@ USUAL: dict[Role | None, tuple[str, tuple[int, ...]]] = {
     Role.MEL_FRAMES: ("four seconds of spectrogram", (400, 3000, 1024, 512, 128)),
     Role.PAST: ("tokens in the cache", (128, 0, 16, 1)),
     Role.TOKENS: ("a usual length", _LENGTHS),
+    Role.FEW: ("usually a few", (4, 2, 8, 3, 1)),
 }
 _TEXT_LINE_HEIGHT, _TEXT_LINE_WIDTH = 64, 320
 _LATENT_PIXELS = 64

@@ -25,6 +25,7 @@ _MOST_STEPS = 400_000  # Nodes visited in all, a few seconds' work. A clock woul
 _LARGEST = 2**20
 _LARGEST_PICTURE = 4096
 _NEARBY = 64
+_DISTANT = 16  # Times the first guess.
 _CHOICES = 3  # Sizes that mend one misfit, of which the one that gets furthest is kept.
 
 
@@ -74,7 +75,9 @@ class Repairer:
 
         def matters(dim: Dynamic) -> bool:
             size = self._sizes.size(dim, changes)
-            return any(differs(dim, other) for other in (2 * size + 31, size + 1))
+            # A line of text is pooled to one row, and any greater height fails in the same way.
+            low = [size // 8] if survey.role(dim) is Role.PIXELS and size >= 8 else []
+            return any(differs(dim, other) for other in (2 * size + 31, size + 1, *low))
 
         def differs(dim: Dynamic, size: int) -> bool:
             found = self._outcome({**held, **changes, dim: Guess(size, "")}, misfit)
@@ -94,6 +97,8 @@ class Repairer:
         seen: list[dict[str, tuple[int, ...]]],
     ) -> tuple[Changes, list[Misfit]] | None:
         for misfit in (each for each in misfits if each.operator is misfits[0].operator):
+            if misfit is not misfits[0]:  # More samples are no cure for samples of the wrong size.
+                movable = [dim for dim in movable if dim not in self._sizes.batch.dims]
             moves = self._moves(self.causes(changes, misfit, movable))
             # A size of 1 broadcasts against anything, so it is the last resort.
             for small in (False, True):
@@ -143,11 +148,22 @@ class Repairer:
             found = self._outcome(changed(size), misfit)
             return 0 if found is None else found.got - found.needed
 
+        distant: list[int] = []  # A search for a multiple may hit one only far out, by chance.
+
         def boundaries() -> Iterator[int]:
             for end in (most, least):
-                yield from _first_change(
+                for size in _first_change(
                     lambda size: gap(size) * (misfit.got - misfit.needed), start, end
-                )
+                ):
+                    if size > _DISTANT * start:
+                        distant.append(size)
+                        continue
+                    if role is Role.PIXELS and size % 2 and not gap(size):
+                        # Strides treat a run of sizes alike, and its even end was meant.
+                        beyond = _first_change(lambda other: not gap(other), size, end)
+                        lasts = (each - 1 if end > start else each + 1 for each in beyond)
+                        yield from (each for each in lasts if each % 2 == 0)
+                    yield size
 
         candidates: Iterator[int]
         if small:
@@ -158,7 +174,7 @@ class Repairer:
             # Many sizes pool down to the same features, and of those a round one was meant.
             first = (*likely, *direct) if role in (Role.PIXELS, Role.SAMPLES) else (*direct,)
             nearby = range(start + 1, start + _NEARBY)
-            candidates = itertools.chain(first, boundaries(), likely, nearby)
+            candidates = itertools.chain(first, boundaries(), likely, nearby, distant)
         tried = {start}
         for size in candidates:
             if size not in tried and least <= size <= most:

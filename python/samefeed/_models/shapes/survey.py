@@ -59,6 +59,7 @@ def survey(graph: Graph, inputs: Sequence[Input]) -> Survey:
         *(found for found in probe.roles if found[1] in narrower),
         *(found for found in by_place if found[1] is Role.DEPTH),
         *named,
+        *((dim, Role.PAST) for dim in conventions.grown_dims(graph, inputs).values()),
         *probe.roles,
         *by_place,
     ]
@@ -116,9 +117,14 @@ class _Probe:
 
     def _watch(self, step: Step) -> None:
         for misfit in step.misfits:
-            if misfit.got in self._dims and misfit.needed in self._dims:
-                self.ties.append((self._dims[misfit.got], self._dims[misfit.needed]))
+            self._tie(misfit.got, misfit.needed)
+        if step.operator.type == "Compress" and (axis := step.attribute("axis")) is not None:
+            self._tie(step.size(0, axis), step.size(1, 0))  # A shorter condition is only legal.
         self.roles += self._roles(step)
+
+    def _tie(self, one: int | None, other: int | None) -> None:
+        if one in self._dims and other in self._dims:
+            self.ties.append((self._dims[one], self._dims[other]))
 
     def _roles(self, step: Step) -> Roles:
         kind, shape = step.operator.type, step.shape(0)
@@ -137,6 +143,16 @@ class _Probe:
         elif kind == "Scan":
             axis = (step.attribute("scan_input_axes") or [0])[-1]
             yield from self._exactly([step.size(len(step.inputs) - 1, axis)], [Role.TOKENS])
+        elif kind == "Gather" and len(shape) <= 2 and step.tensor(1).value is None:
+            # Rows that data picks from are a table or a graph's nodes, and one would be too few.
+            rows = step.size(0, step.attribute("axis", 0))
+            if step.shape(1) and rows not in step.shape(1):
+                yield from self._exactly([rows], [Role.TOKENS])
+        elif kind in ("MaxRoiPool", "RoiAlign"):
+            yield from self._exactly(step.shape(1)[:1], [Role.TOKENS])
+            yield from self._padded(shape[:1:-1], [Role.PIXELS] * 2)
+        elif kind == "Det":
+            yield from self._exactly(shape[-2:], [Role.FEW] * 2)  # A large one overflows.
         elif kind == "GridSample":
             yield from self._exactly(step.shape(1)[1:-1], [Role.PIXELS] * 2)
         elif kind == "STFT":

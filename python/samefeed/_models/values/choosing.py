@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samefeed._dtypes import Array
+from samefeed._models.conventions import grown_dims
 from samefeed._models.graph import Graph
 from samefeed._models.signature import Input
 from samefeed._models.values.company import Company
@@ -54,7 +55,7 @@ def choose_values(
     given: Mapping[str, Values],
 ) -> dict[str, Choice]:
     """Return a choice for each input. `shapes` has the whole shape of every one."""
-    company = Company({source.name: source for source in inputs}, shapes)
+    company = Company({source.name: source for source in inputs}, shapes, grown_dims(graph, inputs))
     stored = Stored(graph)
     choices: dict[str, Choice] = {}
     known = _constants(given, shapes)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from samefeed._models.conventions import Role, role
 from samefeed._models.names import words_of
-from samefeed._models.signature import Input
+from samefeed._models.signature import Dynamic, Input
 
 SAMPLE_RATE = r"^(sr|fs)$|\bsampl(e|ing) (rate|freq\w*)$"
 _STATE = r"\b(past|cached?|kv|states?|hidden|mems?)\b|^[hc]( in)?$"
@@ -22,6 +22,7 @@ class Company:
 
     inputs: Mapping[str, Input]
     shapes: Mapping[str, tuple[int, ...]]
+    caches: Mapping[str, Dynamic]  # The inputs that the model appends to, and along what.
 
     @cached_property
     def words(self) -> dict[str, str]:
@@ -38,6 +39,8 @@ class Company:
             is_own = not re.search(r"\b(encoder|cross)\b", self.words[source.name])
             if is_own and source.dtype.kind == "f" and len(self.shapes[source.name]) >= 3:
                 return self._length(source, default_axis=-2)
+        for name, dim in self.caches.items():
+            return self.shapes[name][(self.inputs[name].dims or ()).index(dim)]
         return 0
 
     def first_position(self, tokens: int) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samefeed._dtypes import whole_range
+from samefeed._models.conventions import POSITIONS
 from samefeed._models.signature import Input
 from samefeed._models.values.company import SAMPLE_RATE, Company
 from samefeed._values import Constant, Integers, Normal, Uniform, Values
@@ -168,7 +169,7 @@ _CONVENTIONS: tuple[tuple[str, str, _Maker], ...] = (
     (r"\bglobal attention mask$", "biuf", _always(Constant(0), "no token attends globally")),
     (MASK, "biuf", _mask),
     (r"\btoken types?\b|\b(type|segment) ids?$", "biu", _ONE_SEGMENT),
-    (r"\b(position|pos) ids?$|^(cache |input )?(positions?|pos)$", "iu", positions),
+    (POSITIONS, "iu", positions),
     (r"\buse (cache|past)\b", "biu", _cache_flag),
     (r"\b(past|cached?|processed)\b.*\blen(gth)?s?$|^start pos$", "iu", _past_length),
     (r"\bmax (new tokens|(output )?len(gth)?)$", "iu", _setting(32, "a limit on the output")),

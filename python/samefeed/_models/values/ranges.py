@@ -37,7 +37,10 @@ def objection(name: str, values: Values, demand: Demand) -> str | None:
     low, high = demand.legal
     start = f"input {name!r} is given {values}, but the model"
     if (least < low).any() or (most > high).any():
-        return f"{start} accepts {_accepted(*demand.legal.common())} ({demand.reason})"
+        first, last = demand.legal.common()
+        if demand.whole:
+            first, last = np.ceil(first), np.floor(last)
+        return f"{start} accepts {_accepted(first, last)} ({demand.reason})"
     if isinstance(values, Constant):
         hits = columns(values.value) == demand.forbidden
     elif isinstance(values, Normal | Uniform):

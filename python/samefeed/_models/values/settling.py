@@ -95,6 +95,8 @@ def _required(subject: Subject, demand: Demand, usual: Usual | None) -> Usual | 
 def _conventional(subject: Subject, demand: Demand, usual: Usual | None) -> Usual | None:
     if usual is None or (demand.spread and not isinstance(usual.values, Constant)):
         return None
+    if _is_misnamed(subject, demand):
+        return None
     least, most = extremes(usual.values)
     if demand.host and len(least) < len(demand.value) and not np.isnan(demand.value).any():
         return None  # One number for a name says less than a size for each axis.
@@ -109,6 +111,12 @@ def _conventional(subject: Subject, demand: Demand, usual: Usual | None) -> Usua
         value = _plain(subject.source.dtype, np.clip(moved, low, high))
         return Usual(Constant(value), demand.reason)
     return None
+
+
+def _is_misnamed(subject: Subject, demand: Demand) -> bool:
+    """Tell whether something called a mask picks from more rows than a mask can."""
+    is_mask = bool(re.search(conventions.MASK, subject.words))
+    return is_mask and demand.spread and demand.whole and demand.safe.common()[1] > _FEW
 
 
 def _wished(subject: Subject, demand: Demand, usual: Usual | None) -> Usual | None:

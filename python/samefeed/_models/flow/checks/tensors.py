@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from numpy.typing import NDArray
+
 from samefeed._models.flow.step import Check, Step
 
 
@@ -32,7 +36,10 @@ def _concat(step: Step) -> None:
 
 
 def _gather(step: Step) -> None:
-    indices, rows = step.tensor(1).value, step.size(0, step.attribute("axis", 0))
+    reaches(step, step.tensor(1).value, step.size(0, step.attribute("axis", 0)))
+
+
+def reaches(step: Step, indices: NDArray[Any] | None, rows: int | None) -> None:
     if indices is not None and indices.size and rows is not None:
         reach = max(int(indices.max()) + 1, -int(indices.min()))
         step.demand(reach, rows, "reads {got} rows of {needed}", reach <= rows)
@@ -90,8 +97,15 @@ def _einsum(step: Step) -> None:
 
 
 def _same_rows(step: Step) -> None:
-    """Scores and their labels, or an image and its sampling grid."""
     step.require_size(1, 0, step.size(0, 0), "rows")
+
+
+def _loss(step: Step) -> None:
+    """ONNX Runtime does not compare labels with their scores: it reads past the end."""
+    _same_rows(step)
+    for axis in range(1, len(step.shape(1))):
+        step.require_size(1, axis, step.size(0, axis + 1))
+    step.require_size(2, 0, step.size(0, 1), "class weights")
 
 
 def _grid_sample(step: Step) -> None:
@@ -110,7 +124,39 @@ def _suppression(step: Step) -> None:
     step.require_size(1, 2, step.size(0, 1), "boxes")
 
 
+def _coordinates(step: Step) -> None:
+    """Check what GatherND and ScatterND share: the leading axes, and places that are known."""
+    shared, places = step.attribute("batch_dims", 0), step.tensor(1).value
+    for axis in range(shared):
+        step.require_size(1, axis, step.size(0, axis))
+    if step.shape(0):
+        count, most = step.size(1, -1), len(step.shape(0)) - shared
+        step.demand(count, most, "takes {needed} coordinates, not {got}", (count or 0) <= most)
+    if places is not None and places.size:
+        for column in range(places.shape[-1]):
+            reaches(step, places[..., column], step.size(0, shared + column))
+
+
+def _scatter_nd(step: Step) -> None:
+    _coordinates(step)
+    if step.shape(0) and (count := step.size(1, -1)) is not None:
+        needed = (*step.shape(1)[:-1], *step.shape(0)[count:])
+        if step.require_rank(2, len(needed)):
+            for axis, size in enumerate(needed):
+                step.require_size(2, axis, size)
+
+
+def _unpool(step: Step) -> None:
+    for axis, size in enumerate(step.shape(0)):
+        step.require_size(1, axis, size)
+
+
+def _square(step: Step) -> None:
+    step.require_size(0, -1, step.size(0, -2), "columns")
+
+
 def _scatter_elements(step: Step) -> None:
+    _gather(step)
     for axis in range(len(step.shape(1))):
         step.require_size(2, axis, step.size(1, axis))
         if axis != step.attribute("axis", 0) % len(step.shape(1)):
@@ -135,18 +181,22 @@ _ELEMENTWISE = (
 )  # fmt: skip
 CHECKS: dict[str, Check] = {
     **dict.fromkeys(_ELEMENTWISE, broadcast),
-    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), _same_rows),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), _loss),
     **dict.fromkeys(("Scatter", "ScatterElements"), _scatter_elements),
     "Concat": _concat,
     "DepthToSpace": _depth_to_space,
+    "Det": _square,
     "Einsum": _einsum,
     "Gather": _gather,
     "GatherElements": _gather_elements,
+    "GatherND": _coordinates,
     "GridSample": _grid_sample,
+    "MaxUnpool": _unpool,
     "NonMaxSuppression": _suppression,
     "Pad": _pad,
     "ReverseSequence": _reverse_sequence,
     "RoiAlign": _regions,
+    "ScatterND": _scatter_nd,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,

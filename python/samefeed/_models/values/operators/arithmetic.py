@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from samefeed._dtypes import Array
-from samefeed._models.values.demand import INF, Basis, Demand, Span, columns, span
+from samefeed._models.values.demand import INF, Basis, Demand, Span, columns, exactly, span
 from samefeed._models.values.facts import CONVERTS, RESHAPES
 from samefeed._models.values.operators.functions import rounded
 from samefeed._models.values.operators.moving import by_column
@@ -175,11 +175,21 @@ def _summed(site: Site, demand: Demand) -> Demand | None:
     if dtype is None or dtype.kind == "f":
         return None
     low, high = demand.safe.common()
-    if demand.basis in (Basis.LENGTH, Basis.POSITIONS) or demand.spread:
+    counts = demand.basis in (Basis.LENGTH, Basis.POSITIONS) or demand.spread
+    if (counts or low > 0) and _is_row_of_flags(site, source):
+        reason = "a mask whose tokens are counted: all of them"
+        return exactly(1, reason, Basis.MASK, safe=span() if counts else span(min(low, 1)))
+    if counts:
         return None
     ceiling = high / (site.elements(0) or 1) if high < INF else INF
     reason = f"summed to give {demand.reason}"
     return Demand(reason, span(min(low, 1), ceiling)) if low > 0 else None
+
+
+def _is_row_of_flags(site: Site, tensor: str) -> bool:
+    """Whole numbers in `[batch, sequence]` that a model adds up are a mask, whatever their name."""
+    source = site.facts.inputs.get(tensor)
+    return source is not None and any(axis == 1 for axis, _ in source.dynamic_axes())
 
 
 PASSES: dict[Key, Pass] = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from samefeed._extras import require
 from samefeed._models.values.demand import Basis, Demand, covering, exactly, span
+from samefeed._models.values.operators.solving import suited
 from samefeed._models.values.operators.table import Key, Rule, each
 from samefeed._models.values.site import Site, complete
 
@@ -66,7 +67,9 @@ def _labels(site: Site) -> Demand | None:
 
 def _one_hot(site: Site) -> Demand:
     stated = site.number(1)
-    depth = int(stated or site.result_extent(site.attribute("axis", -1)) or _CLASSES)
+    axis = site.attribute("axis", -1)
+    wanted = suited(site, 1)[0] if not stated and axis == -1 else None
+    depth = int(stated or site.result_extent(axis) or wanted or _CLASSES)
     if site.slot == 0:
         return covering(0, depth - 1, f"class labels, {depth} classes", legal=span())
     return exactly(depth, "the depth of OneHot", legal=span(1), host=True)
