@@ -66,6 +66,7 @@ def lenet():
         ),
         ("float[n, p, q] a", "y = Det(a)", {}, [(2, 4, 4)]),
         ("float[n, num_choices, t] a", "y = Relu(a)", {}, [(2, 4, 128)]),
+        ("float[layers, batch, 5] a", "y = Relu(a)", {}, [(4, 2, 5)]),
         # Of the sizes that give the same patches, the model was trained at the round one.
         *(
             (
@@ -168,6 +169,11 @@ def test_the_graph_outranks_misleading_names():
 def test_the_depth_of_one_hot_suits_the_next_layer():
     model = model_of("int64[n] a, int64 b", "o = OneHot(a, b, k) y = MatMul(o, table)", k=(2,))
     assert accepted(model) == {"a": Integers(0, 49), "b": Constant(50)}
+
+
+def test_hashed_ids_vary():
+    model = model_of("int64[n] a", "h = Mul(a, k) i = Mod(h, i10) y = Gather(table, i)", k=7919)
+    assert accepted(model)["a"] == Integers(0, 9)
 
 
 def test_whole_bounds_are_reported_for_ids_held_in_floats():

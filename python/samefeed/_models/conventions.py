@@ -39,7 +39,7 @@ _ROLES = {
     r"\b(height|width)\b|\b[hw]$": Role.PIXELS,
     r"\b(seq|seqlen|sequence|len|length|tokens?|time|timesteps|frames)\b|^[lst]$": Role.TOKENS,
     r"\b(nodes|edges|points)\b": Role.TOKENS,
-    r"\b(choices|beams|views|crops|cameras)\b": Role.FEW,
+    r"\b(choices|beams|views|crops|cameras|layers|heads)\b": Role.FEW,
 }
 # Names that tf2onnx, Paddle2ONNX and PyTorch make up when the author gave none.
 _GENERATED = re.compile(r"(unk__|.*DynamicDimension\.|.*_dynamic_axes_|.*_dim_?|[su])\d+")

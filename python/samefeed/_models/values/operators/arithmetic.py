@@ -135,7 +135,20 @@ def _wrapped(site: Site, demand: Demand) -> Demand | None:
     if site.operator == "BitwiseAnd":
         other = other + 1
     kept = span(0, other - 1 if demand.whole or not site.is_float(0) else other)
-    return by_column(site, replace(demand.lenient(), safe=demand.safe & kept))
+    safe = demand.safe & kept
+    if demand.spread and safe.common() == kept.common():
+        # Any remainder will do, so a hash such as `id * prime % rows` need not stay below it.
+        safe = span(0, kept.high * _factor(site))
+    return by_column(site, replace(demand.lenient(), safe=safe))
+
+
+def _factor(site: Site) -> float:
+    """Return the constant by which an operand was just multiplied, or 1."""
+    maker = site.facts.graph.producer(site.name(site.slot))
+    if maker is None or maker.op_type != "Mul":
+        return 1
+    product = Site(site.facts, maker, 0)
+    return max(product.number(0) or product.number(1) or 1, 1)
 
 
 def _limited(site: Site, demand: Demand) -> Demand | None:
