@@ -13,8 +13,10 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 TOOLKIT = ROOT / "build/toolkit/nvidia/cu13/bin"
 # What CI and make set for their own builds, and a user does not.
-_NOT_INHERITED = {"SAMEFEED_CUDA", "CUDACXX", "CUDAARCHS", "PYTHONPATH", "MAKEFLAGS", "MAKELEVEL"}
-_NOT_INHERITED |= {"PYTHONDONTWRITEBYTECODE"}  # installs compile nothing ahead of its use
+_NOT_INHERITED = {
+    *("SAMEFEED_CUDA", "SAMEFEED_WERROR", "CUDACXX", "CUDAARCHS", "MAKEFLAGS", "MAKELEVEL"),
+    *("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"),
+}
 
 
 def attempt(*command, cwd=None, **variables):
