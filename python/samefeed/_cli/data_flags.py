@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -57,12 +56,7 @@ def fitted_data(
     choices = input_choices(args)
     choices["streaming"] = streaming
     with fit_file(model, args.data, fields, batch_size=args.batch_size, **choices) as fit:
-        if fit.lacking:
-            warnings.warn(
-                f"the data has no field for {', '.join(map(repr, fit.lacking))}, so those values "
-                "are generated; choose with --field or --values",
-                stacklevel=1,
-            )
+        fit.warn_of_lacking("--field or --values")
         yield fit
 
 

@@ -1,5 +1,6 @@
 """Turns a model, a source of real data and the caller's choices into a source of its inputs."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -51,6 +52,14 @@ class Fit:
     lacking: list[str]
     ignored: list[str]
     read: Compute
+
+    def warn_of_lacking(self, options: str, stacklevel: int = 1) -> None:
+        if self.lacking:
+            warnings.warn(
+                f"the data has no field for {', '.join(map(repr, self.lacking))}, so those values "
+                f"are generated; choose with {options}",
+                stacklevel=stacklevel + 1,
+            )
 
 
 def fit_data(

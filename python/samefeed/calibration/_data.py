@@ -63,12 +63,7 @@ def fitted(
             fit = _fit_batches(model, data, steps, pairs, choices, stack)
         if isinstance(data.source if isinstance(data, Feed) else data, Random):
             warnings.warn(TIMING_ONLY, stacklevel=6)
-        if fit.lacking:
-            warnings.warn(
-                f"the data has no field for {', '.join(map(repr, fit.lacking))}, so those values "
-                "are generated; choose with fields= or values=",
-                stacklevel=6,
-            )
+        fit.warn_of_lacking("fields= or values=", stacklevel=6)
         yield fit
 
 
