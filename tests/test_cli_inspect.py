@@ -30,7 +30,9 @@ def squeezed(text):
 def test_the_table_says_what_and_why(inspect):
     status, out, err = inspect(lookup(30522), "--batch-size=4", "--dim=sequence=7")
     assert (status, err) == (0, "")
-    assert re.search(r"^Batch size +4\nDimensions +(batch=4, sequence=7|sequence=7, batch=4)$", out, re.M)
+    assert re.search(
+        r"^Batch size +4\nDimensions +(batch=4, sequence=7|sequence=7, batch=4)$", out, re.M
+    )
     assert re.search(r"^ids +int64 +4x7 +Integers\(0, 30521\)$", out, re.M)
     assert "\n  values: indexes table, 30522 rows\n" in out
 

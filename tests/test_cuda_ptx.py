@@ -56,6 +56,7 @@ def assert_wrong_bytes(done):
     assert "Mismatched elements" in done.stdout
 
 
+@pytest.mark.ptx
 @pytest.mark.parametrize("architecture", sorted({90, NEWEST}))  # nvcc has two front ends
 def test_the_ptx_gives_the_bytes_of_the_cpu(architecture):
     assert_passed(device_tests(Sources(), FILL, LOOPS, GATHER, REPLAYS, architecture=architecture))
