@@ -35,6 +35,18 @@ def blame_caller(
     )
 
 
+def empty_cuts(
+    graph: Graph, sizes: Sizes, known: Known, changes: Changes, wishes: Sequence[Misfit]
+) -> list[str]:
+    """Warn of the first slice that a size leaves empty. One that always is was meant to be."""
+    repairer = Repairer(graph, sizes, known)
+    for wish in [each for each in wishes if "keeps nothing" in each.wording][:_MOST_NAMED]:
+        if causes := repairer.causes(changes, wish, [*sizes.given, *sizes.open]):
+            named = ", ".join(f"{_called(dim)} = {sizes.size(dim, changes)}" for dim in causes)
+            return [f"with {named}, {wish}, so outputs may be empty or not finite"]
+    return []
+
+
 def no_size_fits(graph: Graph, sizes: Sizes, changes: Changes, misfit: Misfit) -> str:
     inputs, flags = _inputs_and_flags(graph, sizes, changes, misfit.operator.node)
     return f"found no sizes that fit: with {inputs}, {misfit}. {flags}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from samefeed._models.graph import Graph, int_attribute
+from samefeed._models.graph import Graph, int_attribute, operand
 from samefeed._models.names import words_of
 from samefeed._models.signature import Dim, Dynamic, Input, Unnamed
 
@@ -46,6 +46,8 @@ _GENERATED = re.compile(r"(unk__|.*DynamicDimension\.|.*_dynamic_axes_|.*_dim_?|
 _AUDIO = r"\b(audio|wav|wave|waveforms?|speech|pcm)$|^input values$"
 _SPECTROGRAM = r"\b(mel|mels|logmel|spectrogram|fbank)\b|^input features$"
 POSITIONS = r"\b(position|pos) ids?$|^(cache |input )?(positions?|pos)$"
+SAMPLE_RATE = r"^(sr|fs)$|\bsampl(e|ing) (rate|freq\w*)$"
+_BOUNDARIES = r"\b(cu|cum|cumulative) (\w+ )?(seq)?len(gth)?s?\b|\b(indptr|row (splits|ptr))$"
 _STATE = r"\b(state|h|c|hx|cx|hn|cn|hidden|cell)\b(?! states)"
 
 
@@ -106,6 +108,35 @@ def grown_dims(graph: Graph, inputs: Iterable[Input]) -> dict[str, Dynamic]:
                 if 0 < axis in dynamic and graph.producer(node.input[-1]) is not None:
                     found[source.name] = dynamic[axis]
     return found
+
+
+def holds_boundaries(graph: Graph, source: Input) -> bool:
+    """Tell whether an input says where packed sequences start and end, as `cu_seqlens` does."""
+    if source.dtype.kind not in "iu" or len(source.dims or ()) != 1:
+        return False
+    # Whatever its name, `x[1:] - x[:-1]` takes the lengths from it.
+    copies = [source.name, *_results(graph, source.name, "Cast")]
+    cuts = {cut for copy in copies for cut in _results(graph, copy, "Slice")}
+    return is_called(source, _BOUNDARIES) or any(
+        node.op_type == "Sub" and operand(node, 1 - slot) in cuts
+        for cut in cuts
+        for node, slot in graph.uses(cut)
+    )
+
+
+def _results(graph: Graph, tensor: str, operator: str) -> Iterator[str]:
+    for node, slot in graph.uses(tensor):
+        yield from node.output if node.op_type == operator and slot == 0 else ()
+
+
+def roles_by_packing(graph: Graph, inputs: Sequence[Input]) -> Roles:
+    """Beside the boundaries of a few sequences, a first axis counts their tokens."""
+    firsts = [(each.dims[0], holds_boundaries(graph, each)) for each in inputs if each.dims]
+    tokens = [dim for dim, is_boundaries in firsts if not is_boundaries]
+    bounds = [dim for dim, _ in firsts if dim not in tokens]
+    if bounds and tokens:
+        yield from ((dim, Role.FEW) for dim in bounds if not isinstance(dim, int))
+        yield from ((d, Role.TOKENS) for d in tokens if not isinstance(d, int) and not role(d))
 
 
 def roles_by_place(source: Input) -> Roles:

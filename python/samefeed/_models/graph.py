@@ -38,8 +38,8 @@ class Graph:
         self._owners = {
             parameter.name: node
             for node in self.nodes
-            for attribute in node.attribute
-            for parameter in attribute.g.input
+            for body in bodies(node)
+            for parameter in body.input
         }
         self._constants = dict(_constant_shapes(model.graph))
 
@@ -48,6 +48,10 @@ class Graph:
 
     def producer(self, tensor: str) -> NodeProto | None:
         return self._producers.get(tensor)
+
+    def owner(self, tensor: str) -> NodeProto | None:
+        """Return the node whose subgraph takes a tensor as an input."""
+        return self._owners.get(tensor)
 
     def is_constant(self, tensor: str) -> bool:
         return tensor in self._constants
@@ -58,8 +62,7 @@ class Graph:
         pending = [node]
         while pending:
             current = pending.pop()
-            bodies = (each.g for each in current.attribute if each.HasField("g"))
-            results = (output.name for body in bodies for output in body.output)
+            results = (output.name for body in bodies(current) for output in body.output)
             for name in {*current.input, *results} - seen:
                 seen.add(name)
                 maker = self._producers.get(name, self._owners.get(name))
@@ -104,18 +107,15 @@ def int_attribute(node: NodeProto, name: str, default: int) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
 
 
-def ints_attribute(node: NodeProto, name: str) -> list[int]:
-    return next(
-        (list(attribute.ints) for attribute in node.attribute if attribute.name == name), []
-    )
+def bodies(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+        for body in bodies(node):
+            yield from _graphs(body)
 
 
 def _constant_shapes(root: GraphProto) -> Iterator[tuple[str, tuple[int, ...]]]:

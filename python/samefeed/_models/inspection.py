@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from samefeed._errors import whole_number
 from samefeed._field import Field
+from samefeed._models.drafts import Settled
 from samefeed._models.loading import ModelLike, load
 from samefeed._models.request import check_request
-from samefeed._models.settling import Settled, make_field, settle
+from samefeed._models.settling import make_field, settle
 from samefeed._models.shapes.batch import Batch, find_batch
 from samefeed._models.shapes.guesses import Sizes
 from samefeed._models.shapes.ranks import with_ranks

@@ -7,15 +7,16 @@ import math
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from samefeed._extras import require
-from samefeed._models.graph import Graph
+from samefeed._models.graph import Graph, bodies
 from samefeed._models.signature import Input, graph_inputs, session_inputs
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import ModelProto, NodeProto
     from onnxruntime import InferenceSession
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto | InferenceSession"
@@ -137,7 +138,30 @@ def _without_weights(model: ModelProto) -> ModelProto:
                 data_location=onnx.TensorProto.EXTERNAL,
             )
     if light.functions:
+        _ready_functions(light)
         # A function that cannot be inlined stays an operator that no rule knows.
         with contextlib.suppress(RuntimeError, onnx.checker.ValidationError):
             light = require("onnx.inliner").inline_local_functions(light)
     return light
+
+
+def _ready_functions(model: ModelProto) -> None:
+    """ONNX's inliner drops default attributes, and passes over a function of another opset."""
+    versions = {each.domain: each.version for each in model.opset_import}
+    defaults = {(each.domain, each.name): each.attribute_proto for each in model.functions}
+
+    def add_defaults(nodes: Iterable[NodeProto]) -> None:
+        for node in nodes:
+            stated = {each.name for each in node.attribute}
+            usual = defaults.get((node.domain, node.op_type), ())
+            for body in bodies(node):
+                add_defaults(body.node)
+            node.attribute.extend(each for each in usual if each.name not in stated)
+
+    add_defaults(model.graph.node)
+    for function in model.functions:
+        add_defaults(function.node)
+        for opset in function.opset_import:  # Its operators must mean the same in both.
+            if opset.domain not in versions:
+                model.opset_import.append(opset)
+            opset.version = versions.setdefault(opset.domain, opset.version)

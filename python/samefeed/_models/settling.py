@@ -4,38 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from samefeed._field import Field
 from samefeed._models import advice
 from samefeed._models.conventions import Role
-from samefeed._models.flow import Misfit, Walk, walk
-from samefeed._models.known import KnownValues, constants_in
+from samefeed._models.drafts import BY_TRIAL, MOST_GROWTH, Drafts, Settled
+from samefeed._models.flow import Misfit
+from samefeed._models.known import constants_in
 from samefeed._models.loading import Model
+from samefeed._models.refining import Refiner
 from samefeed._models.shapes.guesses import Changes, Guess, Sizes, likely_sizes
-from samefeed._models.shapes.repair import Repairer
 from samefeed._models.signature import Dynamic, Input
 from samefeed._models.trials import Refusal, Skipped, TrialRunner
-from samefeed._models.values import Choice, choose_values
-from samefeed._values import Values
+from samefeed._models.values import Choice
 
 _MOST_VALUES, _MOST_SIZES = 12, 18  # Of the guesses tried after the first.
 _BAKED_BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _FEW_SAMPLES = 3  # They show what more would, and hardly any model is traced with three.
-_BY_TRIAL = "found by a trial run"
-
-
-@dataclass
-class Settled:
-    """Changes to the first guesses, the values that go with them, and what to tell the user."""
-
-    changes: Changes
-    choices: dict[str, Choice]
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def settle(model: Model, sizes: Sizes) -> Settled:
@@ -55,30 +44,41 @@ class _Settler:
     def __init__(self, model: Model, sizes: Sizes) -> None:
         self._model, self._sizes, self._graph = model, sizes, model.graph
         self._inputs, self._request = sizes.survey.inputs, sizes.request
-        self._first = self._with_values({})
-        self._known = KnownValues(self._graph, sizes, self._first.choices)
-        self._repairer = Repairer(self._graph, sizes, self._known)
-        self._free = [dim for dim in sizes.open if dim != sizes.batch_dim]
+        self._drafts = Drafts(self._graph, sizes)
         self._batch = [dim for dim in sizes.open if dim == sizes.batch_dim]
 
     def settle(self) -> Settled:
-        settled = self._first
-        found = self._walk(settled)
+        settled = self._drafts.first
+        found = self._drafts.walk(settled)
         if found.misfits or self._overruns_a_table():
             changes, misfit = self._repair()
             blame = misfit and advice.blame_caller(
-                self._graph, self._sizes, self._known, changes, misfit
+                self._graph, self._sizes, self._drafts.known, changes, misfit
             )
-            settled = self._with_values(self._as_asked(changes) if misfit else changes)
+            settled = self._drafts.with_values(
+                self._drafts.as_asked(changes) if misfit else changes
+            )
             if blame:
                 return replace(settled, warnings=[blame])
-            found = self._walk(settled)
+            found = self._drafts.walk(settled)
 
-        if any(choice.warning for choice in settled.choices.values()):
+        if self._sizes.open and (found.misfits or found.wishes or settled.objections):
+            settled = Refiner(self._graph, self._sizes, self._drafts).refined(settled)
+            found = self._drafts.walk(settled)
+        if not found.misfits:
+            settled.warnings += advice.empty_cuts(
+                self._graph, self._sizes, self._drafts.known, settled.changes, found.wishes
+            )
+
+        if settled.objections:
             return settled  # The caller's values would fail any trial.
-        is_open = self._free or (self._batch and (self._sizes.batch.size > 1 or found.misfits))
+        is_open = self._drafts.free or (
+            self._batch and (self._sizes.batch.size > 1 or found.misfits)
+        )
         has_options = is_open or any(choice.alternatives for choice in settled.choices.values())
-        if has_options and (found.misfits or found.unchecked):
+        if (found.misfits and not self._sizes.given) or (
+            has_options and (found.misfits or found.unchecked)
+        ):
             try:
                 return self._try(settled, trusts_walk=not found.misfits)
             except Skipped as reason:
@@ -91,23 +91,21 @@ class _Settler:
             settled.notes.append(f"the model may refuse these inputs: {found.misfits[0]}")
         return settled
 
-    def _walk(self, settled: Settled) -> Walk:
-        known = self._known.with_all(settled.changes, settled.choices)
-        return walk(self._graph, self._sizes.shapes(settled.changes), known)
-
     def _overruns_a_table(self) -> bool:
         """The positions of a large batch are too many to follow, so look at one sample's."""
         if self._sizes.batch_dim is None or self._sizes.batch.size == 1:
             return False
-        misfits = self._repairer.walk(self._batch_of(1)).misfits
+        misfits = self._drafts.repairer.walk(self._drafts.batch_of(1)).misfits
         return bool(misfits) and misfits[0].operator.type.startswith("Gather")
 
     def _repair(self) -> tuple[Changes, Misfit | None]:
         """Solve for one sample first, or smaller pictures could make up for a batch fixed at 1."""
         batch = self._sizes.batch_dim
         if batch is None or self._sizes.batch.size == 1:
-            return self._repairer.repair({}, self._sizes.open)
-        alone, misfit = self._repairer.repair(self._batch_of(1), [*self._free, batch])
+            return self._drafts.repairer.repair({}, self._sizes.open)
+        alone, misfit = self._drafts.repairer.repair(
+            self._drafts.batch_of(1), [*self._drafts.free, batch]
+        )
         if misfit is not None:
             return alone, misfit
         # Only a first axis may depend on the batch size, as `[batch * heads, ...]` does.
@@ -115,19 +113,12 @@ class _Settler:
         firsts = {
             leaders[d] for each in self._inputs for axis, d in each.dynamic_axes() if not axis
         }
-        rows = [dim for dim in self._free if dim in firsts]
-        asked, misfit = self._repairer.repair(self._as_asked(alone), rows)
+        rows = [dim for dim in self._drafts.free if dim in firsts]
+        asked, misfit = self._drafts.repairer.repair(self._drafts.as_asked(alone), rows)
         if misfit is None or not self._batch:
             return asked, misfit
         size = self._sizes.size(batch, alone)
         return {**alone, batch: Guess(size, f"fixed by {misfit.operator}")}, None
-
-    def _batch_of(self, size: int) -> Changes:
-        batch = self._sizes.batch_dim
-        return {} if batch is None else {batch: Guess(size, _BY_TRIAL)}
-
-    def _as_asked(self, changes: Changes) -> Changes:
-        return {dim: guess for dim, guess in changes.items() if dim != self._sizes.batch_dim}
 
     def _try(self, first: Settled, trusts_walk: bool) -> Settled:
         refusals: list[Refusal] = []
@@ -136,10 +127,11 @@ class _Settler:
                 refusal = runner.run(self._trial_fields(candidate))
                 if refusal is None:
                     tried = f"trial run {len(refusals) + 1}" if refusals else "a trial run"
-                    if self._batch and candidate.changes == {
+                    at_full_batch = {
                         **first.changes,
-                        **self._batch_of(self._sizes.batch.size),
-                    }:
+                        **self._drafts.batch_of(self._sizes.batch.size),
+                    }
+                    if self._batch and candidate.changes == at_full_batch:
                         candidate = first
                     return replace(candidate, notes=[f"the model took these inputs in {tried}"])
                 if refusal.out_of_memory and self._sizes.given and not refusals:
@@ -158,7 +150,7 @@ class _Settler:
             asked = self._sizes.batch.size
             for size in dict.fromkeys((asked, *_BAKED_BATCH_SIZES)):
                 if size != min(asked, _FEW_SAMPLES):
-                    yield self._with_values({**first.changes, **self._batch_of(size)})
+                    yield self._drafts.with_values({**first.changes, **self._drafts.batch_of(size)})
 
     def _other_values(self, first: Settled) -> Iterator[Settled]:
         options = [
@@ -167,40 +159,49 @@ class _Settler:
             for values in choice.alternatives
         ]
         for name, values in options[:_MOST_VALUES]:
-            other = self._with_values(first.changes, {name: values})
-            other.choices[name] = other.choices[name]._replace(reason=_BY_TRIAL, warning=None)
+            other = self._drafts.with_values(first.changes, {name: values})
+            other.choices[name] = other.choices[name]._replace(reason=BY_TRIAL, warning=None)
             yield other
 
     def _other_sizes(self, first: Settled, trusts_walk: bool) -> Iterator[Settled]:
         """Yield each kind of dimension at its next likeliest size, the kinds taking turns."""
         sizes = self._sizes
         kinds: dict[Role | None, list[Dynamic]] = {}
-        for dim in self._free:
+        for dim in self._drafts.free:
             if dim not in sizes.batch.dims and sizes.survey.role(dim) is not Role.TOTAL:
                 kinds.setdefault(sizes.survey.role(dim), []).append(dim)
+        given = [
+            size
+            for size in self._drafts.given_sizes()
+            if size <= MOST_GROWTH * likely_sizes(None)[0]
+        ]
         turns = sorted(
             (
                 (turn, size, dims)
                 for role, dims in kinds.items()
-                for turn, size in enumerate(likely_sizes(role))
+                for turn, size in enumerate((*given, *likely_sizes(role)))
+                # A length of 1 broadcasts against anything, and would hide values that do not fit.
+                if size != 1 or not self._drafts.given_sizes() or role not in (None, Role.TOKENS)
             ),
             key=lambda each: each[0],
         )
         seen = [sizes.shapes(first.changes)]
         for _, size, dims in turns:
-            changes: Changes = {**first.changes, **dict.fromkeys(dims, Guess(size, _BY_TRIAL))}
-            changes, misfit = self._repairer.repair(
-                changes, [d for d in self._free if d not in dims]
+            changes: Changes = {**first.changes, **dict.fromkeys(dims, Guess(size, BY_TRIAL))}
+            changes, misfit = self._drafts.repairer.repair(
+                changes, [d for d in self._drafts.free if d not in dims]
             )
             if not (misfit and trusts_walk) and sizes.shapes(changes) not in seen:
                 seen.append(sizes.shapes(changes))
-                yield self._with_values(changes)
+                yield self._drafts.with_values(changes)
 
     def _trial_fields(self, settled: Settled) -> dict[str, Field]:
-        if self._can_try_fewer(settled.changes) and not self._walk(settled).misfits:
+        if self._can_try_fewer(settled.changes) and not self._drafts.walk(settled).misfits:
             chosen = settled.choices.items()
-            tried = {name: c.values for name, c in chosen if c.values and c.reason == _BY_TRIAL}
-            settled = self._with_values({**settled.changes, **self._batch_of(_FEW_SAMPLES)}, tried)
+            tried = {name: c.values for name, c in chosen if c.values and c.reason == BY_TRIAL}
+            settled = self._drafts.with_values(
+                {**settled.changes, **self._drafts.batch_of(_FEW_SAMPLES)}, tried
+            )
         shapes = self._sizes.shapes(settled.changes)
         return {
             source.name: make_field(
@@ -214,10 +215,7 @@ class _Settler:
             any(dim not in changes for dim in self._batch)
             and self._sizes.batch.size > _FEW_SAMPLES
             and all(np.size(each) == 1 for each in constants_in(self._request.values).values())
-            and not self._repairer.walk({**changes, **self._batch_of(_FEW_SAMPLES)}).misfits
+            and not self._drafts.repairer.walk(
+                {**changes, **self._drafts.batch_of(_FEW_SAMPLES)}
+            ).misfits
         )
-
-    def _with_values(self, changes: Changes, tried: Mapping[str, Values] | None = None) -> Settled:
-        given = {**self._request.values, **(tried or {})}
-        shapes = self._sizes.shapes(changes)
-        return Settled(changes, choose_values(self._graph, self._inputs, shapes, given))

@@ -7,17 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from samefeed._dtypes import from_onnx
+from samefeed._dtypes import Array, from_onnx
 from samefeed._extras import require
-from samefeed._models.flow.step import Step, Tensor
+from samefeed._models.flow.step import INT32, INT64, Step, Tensor
 
 _MOST_WHOLE_NUMBERS = 2**16
 _MOST_POSITIONS = 2**20  # In a single row.
 _MOST_FLOATS = 64  # Scales and the like. Longer runs of floats are activations.
-
-Array = NDArray[Any]
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -55,7 +52,7 @@ def with_value(step: Step, output: Tensor) -> Tensor:
 
 def _never_padding(step: Step, ids: Array | None, token: Array | None) -> bool | None:
     """Random ids are hardly ever the padding token, so models that count the rest count all."""
-    is_ids = len(step.shape(0)) == 2 and step.tensor(0).element in (6, 7)
+    is_ids = len(step.shape(0)) == 2 and step.tensor(0).element in (INT32, INT64)
     return False if is_ids and token is not None and token.size == 1 else None
 
 

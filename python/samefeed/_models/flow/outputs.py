@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable
 
 from samefeed._extras import require
-from samefeed._models.flow.step import Step, Tensor
+from samefeed._models.flow.step import FLOAT, INT32, Step, Tensor
 from samefeed._models.signature import declared_dims
 
-_FLOAT, _INT32 = 1, 6
 _LONGEST_OPERAND = 64  # No operand that sets a shape is longer.
 
 
@@ -132,7 +131,7 @@ def _with_features(step: Step, element: int, features: int | None) -> list[Tenso
 
 def _embedded(step: Step) -> list[Tensor]:
     rows = step.shape(0)
-    return [Tensor(_FLOAT, (*rows, step.size(2, 1))), Tensor(_INT32, rows[:1])] if rows else []
+    return [Tensor(FLOAT, (*rows, step.size(2, 1))), Tensor(INT32, rows[:1])] if rows else []
 
 
 # A rule that returns nothing leaves the node to ONNX. Most are for ONNX Runtime's own operators.

@@ -13,6 +13,7 @@ from samefeed._models.flow.folding import is_small
 from samefeed._models.flow.outputs import domain_of
 from samefeed._models.flow.step import MALFORMED, UNKNOWN, Body, Operator, Tensor
 from samefeed._models.graph import operand
+from samefeed._models.signature import declared_dims
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto, NodeProto, TensorProto
@@ -42,7 +43,9 @@ class Program:
                 nodes.append(node)
         self.constants |= constants
         parameters, results = ([each.name for each in side] for side in (graph.input, graph.output))
-        return Body([self._operator(node) for node in nodes], constants, parameters, results)
+        operators = [self._operator(node) for node in nodes]
+        _annotate(operators, graph)
+        return Body(operators, constants, parameters, results)
 
     def _operator(self, node: NodeProto) -> Operator:
         opset = self._opsets.get(domain_of(node.domain), 1)
@@ -53,6 +56,30 @@ class Program:
         if graphs.keys() == set(names) and (node.op_type != "Scan" or opset > 8):
             operator.bodies = [self._body(graphs[name]) for name in names]
         return operator
+
+
+def _annotate(operators: list[Operator], graph: GraphProto) -> None:
+    declared = {each.name: declared_dims(each.type) for each in (*graph.value_info, *graph.output)}
+    used = {name for each in operators if each.type != "Concat" for name in each.inputs}
+    used.update(each.name for each in graph.output)
+    for operator in operators:
+        operator.is_only_joined = used.isdisjoint(operator.outputs)
+        for output, name in enumerate(operator.outputs):
+            _declare(operator, output, declared.get(name) or [])
+
+
+def _declare(operator: Operator, output: int, dims: list[int | str]) -> None:
+    """What is declared of an If's result holds for each branch's."""
+    static = ((axis, size) for axis, size in enumerate(dims) if isinstance(size, int) and size > 0)
+    operator.declared += (
+        (output, axis, size)
+        for axis, size in static
+        if (output, axis, size) not in operator.declared
+    )
+    for body in operator.bodies if operator.type == "If" and dims else ():
+        for name, inner in itertools.product(body.results[output : output + 1], body.operators):
+            if name in inner.outputs:
+                _declare(inner, inner.outputs.index(name), dims)
 
 
 def _stored(stored: TensorProto) -> Tensor:

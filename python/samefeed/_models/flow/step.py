@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onnx import NodeProto
 
 Shape = tuple[int | None, ...]
+FLOAT, INT32, INT64, BOOL = 1, 6, 7, 9  # As `onnx.TensorProto` numbers them.
 # What a node that breaks its own specification can raise. The runtime will say what is wrong.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -35,6 +36,10 @@ class Tensor(NamedTuple):
 
 
 UNKNOWN = Tensor()
+
+
+def size_along(shape: Shape | None, axis: int) -> int | None:
+    return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
 
 class Body(NamedTuple):
@@ -58,6 +63,8 @@ class Operator:
         self.outputs = list(node.output)
         self.has_fixed_operand = has_fixed_operand
         self.bodies: list[Body] = []
+        self.declared: list[tuple[int, int, int]] = []  # An output, an axis and its static size.
+        self.is_only_joined = False  # Whether nothing but Concat takes the result.
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -92,13 +99,18 @@ class Misfit(NamedTuple):
 
 @dataclass
 class Step:
-    """Its demands are numbered in order. Each is met, a misfit, or could not be checked."""
+    """Its demands are numbered in order. Each is met, a misfit, or could not be checked.
+
+    A wish is a demand that the runtime does not enforce.
+    """
 
     operator: Operator
     inputs: list[Tensor]
     misfits: list[Misfit] = field(default_factory=list)
+    wishes: list[Misfit] = field(default_factory=list)
     met: list[int] = field(default_factory=list)
     _checks: int = 0
+    _wishes: int = 0
 
     def tensor(self, slot: int) -> Tensor:
         return self.inputs[slot] if 0 <= slot < len(self.inputs) else UNKNOWN
@@ -111,8 +123,7 @@ class Step:
         return self.tensor(slot).shape or ()
 
     def size(self, slot: int, axis: int) -> int | None:
-        shape = self.shape(slot)
-        return shape[axis] if -len(shape) <= axis < len(shape) else None
+        return size_along(self.shape(slot), axis)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.operator.attributes.get(name, default)
@@ -135,6 +146,16 @@ class Step:
             return True
         self.misfits.append(Misfit(self.operator, self._checks, got, needed, wording))
         return False
+
+    def wish(self, got: int | None, needed: int | None, wording: str, fits: bool = False) -> None:
+        # Numbered apart, so that none passes for a demand that could not be made.
+        self._wishes -= 1
+        if got is None or needed is None:
+            return
+        if fits or got == needed:
+            self.met.append(self._wishes)
+        else:
+            self.wishes.append(Misfit(self.operator, self._wishes, got, needed, wording))
 
     def require_size(self, slot: int, axis: int, needed: int | None, what: str = "") -> None:
         """Demand a size of an axis, and go on as if it had that, so later nodes are checked too."""

@@ -18,6 +18,8 @@ from samefeed._models.flow.folding import is_small, with_value
 from samefeed._models.flow.outputs import Inference
 from samefeed._models.flow.program import Program
 from samefeed._models.flow.step import (
+    BOOL,
+    INT64,
     MALFORMED,
     UNKNOWN,
     Body,
@@ -26,6 +28,7 @@ from samefeed._models.flow.step import (
     Shape,
     Step,
     Tensor,
+    size_along,
 )
 from samefeed._models.graph import Graph
 from samefeed._models.signature import tensor_type
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
 
 # These take any shape, so nothing is missed if theirs is not known.
 _UNDEMANDING = {"Cast", "Identity", "Relu", "Shape", "Sigmoid", "Softmax", "Tanh", "Unsqueeze"}
-_INT64, _BOOL = 7, 9
+_MOST_ELEMENTS = 2**28  # In one tensor, or a guess could exhaust the memory of whoever runs it.
 Watch = Callable[[Step], None] | None
 _WALKERS: WeakKeyDictionary[Graph, _Walker] = WeakKeyDictionary()
 
@@ -46,12 +49,14 @@ class Walk:
 
     Attributes:
         misfits: The demands that were not met, in order. Later ones may follow from the first.
+        wishes: Those that a run survives: a declared size missed, an empty slice, a huge tensor.
         unchecked: The first operator that could not be checked, if there is one.
         steps: The nodes visited, a measure of work that no machine's load changes.
     """
 
     tensors: dict[str, Tensor]
     misfits: list[Misfit] = field(default_factory=list)
+    wishes: list[Misfit] = field(default_factory=list)
     unchecked: Operator | None = None
     steps: int = 0
 
@@ -139,7 +144,9 @@ class _Walker:
                 check(step)
             outputs = self._infer(step)
             outputs = [with_value(step, outputs[0]), *outputs[1:]]
+            _wish_for(step, outputs)
         walk.misfits += step.misfits
+        walk.wishes += step.wishes
         if walk.unchecked is None and operator.type not in _UNDEMANDING:
             given = [each for slot, each in enumerate(step.inputs) if step.has(slot)]
             is_seen = all(each.elements is not None for each in given)
@@ -174,7 +181,7 @@ class _Walker:
         walk.unchecked = walk.unchecked or step.operator
         if step.operator.type == "Loop":
             carried, results = step.inputs[2:], results[1:]
-            arguments = [Tensor(_INT64, ()), Tensor(_BOOL, ()), *carried]
+            arguments = [Tensor(INT64, ()), Tensor(BOOL, ()), *carried]
         else:
             count = step.attribute("num_scan_inputs", 1)
             axes = step.attribute("scan_input_axes") or [0] * count
@@ -189,6 +196,14 @@ class _Walker:
             Tensor(before.element, before.shape if walk.shape(name) == before.shape else None)
             for before, name in zip(carried, results, strict=False)
         ]
+
+
+def _wish_for(step: Step, outputs: list[Tensor]) -> None:
+    count = outputs[0].elements
+    step.wish(count, _MOST_ELEMENTS, "makes {got} elements", (count or 0) <= _MOST_ELEMENTS)
+    for output, axis, size in step.operator.declared:
+        got = size_along(outputs[output].shape, axis)
+        step.wish(got, size, f"declares {{needed}} along axis {axis}, not {{got}}")
 
 
 def _without_axis(tensor: Tensor, axis: int) -> Tensor:

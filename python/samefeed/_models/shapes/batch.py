@@ -49,8 +49,8 @@ def _batch_dims(survey: Survey) -> list[Dynamic]:
     """Return the dimensions known to be a batch, then those that only ever come first."""
     axes = [place for source in survey.inputs for place in source.dynamic_axes()]
     plain = [dim for _, dim in axes if formula_of(dim, survey.leaders) is None]
-    named = [dim for dim in plain if role(dim) is Role.BATCH]
     known = [dim for dim in plain if survey.role(dim) is Role.BATCH]
+    named = [dim for dim in known if role(dim) is Role.BATCH]
     states = [dim for dim in plain if survey.role(dim) is Role.STATE_ROWS]
     inner = {
         survey.leaders[dim]

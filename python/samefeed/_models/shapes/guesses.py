@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from samefeed._models.conventions import Role, is_anonymous, is_called, is_for_encoder
+from samefeed._models.conventions import SAMPLE_RATE, Role, is_anonymous, is_called, is_for_encoder
 from samefeed._models.graph import Graph
 from samefeed._models.request import Request
 from samefeed._models.shapes.batch import Batch
@@ -92,9 +92,6 @@ class Sizes:
     def shapes(self, changes: Changes) -> dict[str, tuple[int, ...]]:
         return {source.name: self._shape(source, changes) for source in self.survey.inputs}
 
-    def is_derived(self, leader: Dynamic) -> bool:
-        return not isinstance(self._guesses[leader].size, int)
-
     def reason(self, source: Input, changes: Changes) -> str:
         if source.name in self.request.shapes:
             return "as given"
@@ -177,7 +174,7 @@ class Sizes:
         rate = USUAL[Role.SAMPLES][1][0]
         for source in self.survey.inputs:
             given = self.request.values.get(source.name)
-            is_rate = is_called(source, r"^sr$|\bsampl(e|ing) rate$")
+            is_rate = is_called(source, SAMPLE_RATE)
             if is_rate and isinstance(given, Constant) and isinstance(given.value, int | float):
                 rate = int(given.value) if 1000 <= given.value <= 1e6 else rate
         streams = any(is_called(each, r"\b(states?|h|c|cache)\b") for each in self.survey.inputs)

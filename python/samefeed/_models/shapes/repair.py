@@ -7,10 +7,11 @@ serves sums, strides, flattened images and position tables alike.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from samefeed._models.conventions import Role
@@ -35,6 +36,16 @@ class Repairer:
     def __init__(self, graph: Graph, sizes: Sizes, known: Known) -> None:
         self._graph, self._sizes, self._known = graph, sizes, known
         self._steps_left = _MOST_STEPS
+        self._unheeded: Collection[object] | None = None
+
+    @contextlib.contextmanager
+    def heeding_wishes(self, but: Collection[tuple[Operator, int]]) -> Iterator[None]:
+        """Count wishes as misfits for a while, except those of some operators' checks."""
+        self._unheeded = but
+        try:
+            yield
+        finally:
+            self._unheeded = None
 
     def walk(
         self,
@@ -44,6 +55,9 @@ class Repairer:
     ) -> Walk:
         found = walk(self._graph, self._sizes.shapes(changes), self._known(changes), until, watch)
         self._steps_left -= found.steps + len(self._sizes.survey.inputs)
+        if self._unheeded is not None:
+            found.misfits += (each for each in found.wishes if each[:2] not in self._unheeded)
+            found.misfits.sort(key=lambda each: each.operator.place)
         return found
 
     def repair(self, changes: Changes, movable: Sequence[Dynamic]) -> tuple[Changes, Misfit | None]:
@@ -174,7 +188,9 @@ class Repairer:
             # Many sizes pool down to the same features, and of those a round one was meant.
             first = (*likely, *direct) if role in (Role.PIXELS, Role.SAMPLES) else (*direct,)
             nearby = range(start + 1, start + _NEARBY)
-            candidates = itertools.chain(first, boundaries(), likely, nearby, distant)
+            candidates = itertools.chain(
+                first, boundaries(), likely, nearby, distant, [misfit.needed]
+            )
         tried = {start}
         for size in candidates:
             if size not in tried and least <= size <= most:
@@ -192,11 +208,12 @@ class Repairer:
             return None  # The graph took another branch.
         if misfit.check in last[0].met:
             return None
-        return next((each for each in last[0].misfits if each.check == misfit.check), misfit)
+        unmet = (*last[0].misfits, *last[0].wishes)
+        return next((each for each in unmet if each.check == misfit.check), misfit)
 
 
 def _progress(misfits: list[Misfit]) -> tuple[float, int]:
-    return (misfits[0].operator.place, misfits[0].check) if misfits else (math.inf, 0)
+    return (misfits[0].operator.place, abs(misfits[0].check)) if misfits else (math.inf, 0)
 
 
 def _direct(size: int, misfit: Misfit) -> list[int]:

@@ -53,7 +53,9 @@ def survey(graph: Graph, inputs: Sequence[Input]) -> Survey:
     by_place = [found for source in inputs for found in conventions.roles_by_place(source)]
     # Authors call every long axis a sequence, so the narrower roles go before that name.
     narrower = (Role.SAMPLES, Role.DEPTH)
+    packing = list(conventions.roles_by_packing(graph, inputs))
     evidence = [
+        *(found for found in packing if found[1] is Role.FEW),
         *(found for found in named if found[1] is Role.BATCH),
         *by_input,
         *(found for found in probe.roles if found[1] in narrower),
@@ -62,6 +64,7 @@ def survey(graph: Graph, inputs: Sequence[Input]) -> Survey:
         *((dim, Role.PAST) for dim in conventions.grown_dims(graph, inputs).values()),
         *probe.roles,
         *by_place,
+        *packing,
     ]
     leaders = _leaders(dims, probe.ties)
     roles: dict[Dynamic, Role] = {}

@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any
 
+# This is a program of its own, so it may import the whole package.
 from samefeed import Feed, Field, Random, set_num_threads
 
 

@@ -81,7 +81,8 @@ class TrialRunner:
 
         size = self._model.graph.stored_bytes()
         if size > LARGEST_MODEL:
-            raise Skipped(f"the model takes {size / 2**30:.1f} GiB, and the limit is 1 GiB")
+            limit = f"the limit is {LARGEST_MODEL / 2**30:g} GiB"
+            raise Skipped(f"the model takes {size / 2**30:.1f} GiB, and {limit}")
         if not sys.modules.get("onnxruntime", True) or find_spec("onnxruntime") is None:
             raise Skipped("onnxruntime is not installed")
         if sys.platform != "linux":

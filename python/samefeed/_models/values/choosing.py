@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samefeed._dtypes import Array
-from samefeed._models.conventions import grown_dims
+from samefeed._models.conventions import grown_dims, holds_boundaries
 from samefeed._models.graph import Graph
 from samefeed._models.signature import Input
 from samefeed._models.values.company import Company
@@ -55,7 +55,9 @@ def choose_values(
     given: Mapping[str, Values],
 ) -> dict[str, Choice]:
     """Return a choice for each input. `shapes` has the whole shape of every one."""
-    company = Company({source.name: source for source in inputs}, shapes, grown_dims(graph, inputs))
+    by_name = {source.name: source for source in inputs}
+    boundaries = {source.name for source in inputs if holds_boundaries(graph, source)}
+    company = Company(by_name, shapes, grown_dims(graph, inputs), boundaries)
     stored = Stored(graph)
     choices: dict[str, Choice] = {}
     known = _constants(given, shapes)
@@ -96,7 +98,7 @@ def _choose(subject: Subject, demand: Demand | None, given: Values | None) -> Ch
 
 
 def _is_text(values: Values) -> bool:
-    return isinstance(values, Constant) and np.asarray(values.value).dtype.kind == "U"
+    return isinstance(values, Constant) and values._is_text()
 
 
 def _varies_first(values: Values, shape: tuple[int, ...]) -> bool:

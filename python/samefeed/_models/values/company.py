@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from samefeed._models.conventions import Role, role
+from samefeed._models.conventions import SAMPLE_RATE, Role, is_for_encoder, role
 from samefeed._models.names import words_of
 from samefeed._models.signature import Dynamic, Input
 
-SAMPLE_RATE = r"^(sr|fs)$|\bsampl(e|ing) (rate|freq\w*)$"
 _STATE = r"\b(past|cached?|kv|states?|hidden|mems?)\b|^[hc]( in)?$"
 
 
@@ -23,6 +22,7 @@ class Company:
     inputs: Mapping[str, Input]
     shapes: Mapping[str, tuple[int, ...]]
     caches: Mapping[str, Dynamic]  # The inputs that the model appends to, and along what.
+    boundaries: Collection[str]  # The inputs that say where packed sequences start and end.
 
     @cached_property
     def words(self) -> dict[str, str]:
@@ -36,7 +36,7 @@ class Company:
     def past(self) -> int:
         """How many earlier tokens a key and value cache holds."""
         for source in self._named(r"\b(past|kv|cached?)\b"):
-            is_own = not re.search(r"\b(encoder|cross)\b", self.words[source.name])
+            is_own = not is_for_encoder(source)
             if is_own and source.dtype.kind == "f" and len(self.shapes[source.name]) >= 3:
                 return self._length(source, default_axis=-2)
         for name, dim in self.caches.items():
@@ -62,6 +62,12 @@ class Company:
         """How many ids there are in the shortest flat list of them."""
         lists = self._named(r"\b(indices|ids|values|input)\b")
         return min((math.prod(self.shapes[source.name]) for source in lists), default=0)
+
+    def packed(self, sequences: int) -> int:
+        """Return how many tokens some sequences share, in one list or in a row each."""
+        shapes = [shape for name, shape in self.shapes.items() if name not in self.boundaries]
+        lists = (shape[0] for shape in shapes if shape and shape[0] > sequences)
+        return next(lists, 0) or max((math.prod(shape[:2]) for shape in shapes), default=0)
 
     def sequence(self, lengths: Input, near: float = math.nan) -> tuple[str, int] | None:
         """Return the input that some lengths describe, and its length: by name, else the first.

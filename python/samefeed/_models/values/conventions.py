@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from samefeed._dtypes import whole_range
-from samefeed._models.conventions import POSITIONS
+from samefeed._models.conventions import POSITIONS, SAMPLE_RATE
 from samefeed._models.signature import Input
-from samefeed._models.values.company import SAMPLE_RATE, Company
+from samefeed._models.values.company import Company
 from samefeed._values import Constant, Integers, Normal, Uniform, Values
 
 MASK = r"\b(attention|attn) ?masks?\b|\bmasks?$"
@@ -87,6 +87,16 @@ def offsets(subject: Subject, total: int | None = None) -> Usual | None:
     if not 0 < bags <= _LONGEST:
         return None
     return Usual(Constant(np.arange(bags) * total // bags), f"offsets of even bags of {total} ids")
+
+
+def _boundaries(subject: Subject) -> Usual | None:
+    if subject.source.name not in subject.company.boundaries:
+        return None
+    sequences = math.prod(subject.shape) - 1
+    if not 0 < sequences <= _LONGEST or not (tokens := subject.company.packed(sequences)):
+        return None
+    places = np.arange(sequences + 1) * tokens // sequences
+    return Usual(Constant(places), f"where sequences start among {tokens} packed tokens")
 
 
 def _always(values: Values, reason: str) -> _Maker:
@@ -170,6 +180,7 @@ _CONVENTIONS: tuple[tuple[str, str, _Maker], ...] = (
     (MASK, "biuf", _mask),
     (r"\btoken types?\b|\b(type|segment) ids?$", "biu", _ONE_SEGMENT),
     (POSITIONS, "iu", positions),
+    (r"", "iu", _boundaries),
     (r"\buse (cache|past)\b", "biu", _cache_flag),
     (r"\b(past|cached?|processed)\b.*\blen(gth)?s?$|^start pos$", "iu", _past_length),
     (r"\bmax (new tokens|(output )?len(gth)?)$", "iu", _setting(32, "a limit on the output")),

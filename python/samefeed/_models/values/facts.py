@@ -10,6 +10,7 @@ import numpy as np
 
 from samefeed._dtypes import Array, DType, from_onnx
 from samefeed._models.flow import Shape, Walk, walk
+from samefeed._models.flow.step import INT64
 from samefeed._models.graph import Graph, int_attribute, operand
 from samefeed._models.signature import Input
 from samefeed._models.values.stored import Stored
@@ -92,7 +93,7 @@ class Facts:
             if (node := self.graph.producer(tensor)) is None or self.graph.is_constant(tensor):
                 return from_onnx(self.stored.element_type(tensor))
             if node.op_type in ("Cast", "Shape"):
-                return from_onnx(int_attribute(node, "to", 7))
+                return from_onnx(int_attribute(node, "to", INT64))
             tensor = operand(node, int(node.op_type in ("CastLike", "Where")))
         return None
 

@@ -29,6 +29,13 @@ def extremes(values: Values) -> tuple[Array, Array]:
     return columns(0), columns(1)
 
 
+def greatest(values: object) -> int:
+    """Return the greatest of some whole numbers, or 0 for any other values."""
+    if isinstance(values, Constant) and np.asarray(values.value).dtype.kind in "iu":
+        return int(np.max(values.value, initial=0))
+    return values.high if isinstance(values, Integers) else 0
+
+
 def objection(name: str, values: Values, demand: Demand) -> str | None:
     """Return a warning if the graph says that some of the caller's values will fail."""
     least, most = extremes(values)

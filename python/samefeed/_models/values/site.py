@@ -10,7 +10,7 @@ import numpy as np
 
 from samefeed._dtypes import Array
 from samefeed._extras import require
-from samefeed._models.flow import Shape
+from samefeed._models.flow.step import Shape, size_along
 from samefeed._models.graph import operand
 from samefeed._models.values.facts import CONVERTS, Facts
 
@@ -62,8 +62,7 @@ class Site(NamedTuple):
         return complete(self.shape(slot))
 
     def extent(self, slot: int, axis: int) -> int | None:
-        shape = self.shape(slot)
-        return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+        return size_along(self.shape(slot), axis)
 
     def elements(self, slot: int) -> int | None:
         """Return how many elements an operand has."""
@@ -116,8 +115,7 @@ class Site(NamedTuple):
         return self.facts.declared(outputs[index]) if index < len(outputs) else None
 
     def result_extent(self, axis: int, index: int = 0) -> int | None:
-        shape = self.result(index)
-        return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+        return size_along(self.result(index), axis)
 
 
 def complete(shape: Shape | None) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ import numpy as np
 from samefeed._dtypes import Array
 from samefeed._extras import require
 from samefeed._models.flow import Shape
-from samefeed._models.graph import Graph, int_attribute
+from samefeed._models.graph import Graph, bodies, int_attribute
 from samefeed._models.signature import declared_dims
 
 if TYPE_CHECKING:
@@ -109,7 +109,3 @@ class Stored:
         node = self.graph.producer(tensor)
         is_identity = node is not None and node.op_type == "Identity" and source in node.input
         return tensor == source or is_identity
-
-
-def bodies(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]

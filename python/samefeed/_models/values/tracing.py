@@ -10,12 +10,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from samefeed._models.flow.step import MALFORMED
-from samefeed._models.graph import Use
+from samefeed._models.graph import Use, bodies
 from samefeed._models.values.demand import Demand, both
 from samefeed._models.values.facts import Facts
 from samefeed._models.values.operators import PASSES, RULES, find
 from samefeed._models.values.site import Site
-from samefeed._models.values.stored import bodies
 
 
 def trace(facts: Facts, names: Iterable[str]) -> dict[str, Demand | None]:

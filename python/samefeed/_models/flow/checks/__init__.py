@@ -7,7 +7,7 @@ CHECKS = tensors.CHECKS | layers.CHECKS
 # Operators with several operands whose sizes need not agree, or that `outputs` checks.
 _INDEPENDENT = {
     "CastLike", "Clip", "CumSum", "DFT", "Dropout", "Expand", "GatherBlockQuantized",
-    "OneHot", "Range", "Reshape", "Resize", "Slice", "Tile", "Trilu", "Unsqueeze", "Upsample",
+    "OneHot", "Range", "Reshape", "Resize", "Tile", "Trilu", "Unsqueeze", "Upsample",
     "Binarizer", "LabelEncoder", "Normalizer", "ZipMap",
 }  # fmt: skip
 

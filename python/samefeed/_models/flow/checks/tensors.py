@@ -50,6 +50,23 @@ def _squeeze(step: Step) -> None:
         step.require_size(0, axis, 1)
 
 
+def _slice(step: Step) -> None:
+    """A cut beyond the end is legal, but what is computed from nothing is seldom finite."""
+    starts, ends = step.ints(1, "starts"), step.ints(2, "ends")
+    if not starts or not ends or step.operator.is_only_joined or step.tensor(0).value is not None:
+        return
+    axes = step.ints(3, "axes") if step.has(3) else step.attribute("axes", range(len(starts)))
+    strides = step.ints(4) if step.has(4) else [1] * len(starts)
+    for axis, start, end, stride in zip(axes or (), starts, ends, strides or (), strict=False):
+        size, cut = step.size(0, axis), slice(start, end, stride)
+        # Keep as much as is skipped, unless the cut says how much it keeps.
+        skipped = max(start, 0) + max(-end, 0) if stride > 0 else max(-start, 0) + max(end, 0)
+        stated = max(abs(start), abs(end))
+        needed = stated if skipped < stated <= 4 * skipped else 2 * skipped
+        is_fine = bool(range(size or 0)[cut]) or needed <= (size or 0) or not range(needed)[cut]
+        step.wish(size, needed, f"keeps nothing of {{got}} along axis {axis}", is_fine)
+
+
 def _split(step: Step) -> None:
     axis = step.attribute("axis", 0)
     if parts := step.ints(1, "split"):
@@ -77,8 +94,13 @@ def _transpose(step: Step) -> None:
 def _pad(step: Step) -> None:
     pads = step.ints(1, "pads")
     if pads and not step.has(3) and step.require_rank(0, rank := len(pads) // 2):
-        for axis in range(rank if step.attribute("mode") == b"reflect" else 0):
-            step.require_at_least(axis, max(pads[axis], pads[axis + rank]) + 1)
+        for axis, sides in enumerate(zip(pads[:rank], pads[rank:], strict=False)):
+            if step.attribute("mode") == b"reflect":
+                step.require_at_least(axis, max(sides) + 1)
+            if sum(sides) < 0:
+                size, cropped = step.size(0, axis), -sum(sides)
+                wording = f"crops {cropped} of {{got}} along axis {axis}"
+                step.demand(size, 2 * cropped, wording, (size or 0) >= cropped)
 
 
 def _top_k(step: Step) -> None:
@@ -197,6 +219,7 @@ CHECKS: dict[str, Check] = {
     "ReverseSequence": _reverse_sequence,
     "RoiAlign": _regions,
     "ScatterND": _scatter_nd,
+    "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,

@@ -71,6 +71,16 @@ def _added_to_scores(site: Site) -> Demand | None:
     return open_mask(0) if "Softmax" in users else None
 
 
+def _loop_step(site: Site) -> Demand | None:
+    """A loop that counts up to a limit never ends with a step of zero."""
+    graph = site.facts.graph
+    loop = graph.owner(site.name(1 - site.slot))
+    if loop is None or loop.op_type != "Loop" or loop.input[0] or site.elements(site.slot) != 1:
+        return None
+    is_tested = any(node.op_type in _TESTS for node, _ in graph.uses(site.node.output[0]))
+    return Demand("the step of a Loop", span(1)) if is_tested else None
+
+
 def _wanted(demand: Demand) -> bool | None:
     """Return the truth value that a branch or a mask wants of a condition."""
     value = demand.mixed().value[0]
@@ -81,13 +91,20 @@ def _wanted(demand: Demand) -> bool | None:
 def _equal(site: Site, demand: Demand) -> Demand | None:
     wanted, constant = _wanted(demand), site.number(1 - site.slot)
     if wanted is None or constant is None:
-        return None
+        return None if wanted is None else _equal_text(site)
     different = 0 if constant == 1 else constant + 1
     if demand.basis == Basis.MASK:
         return open_mask(constant if wanted else different)
     # Whichever way the test is put, the constant is the one value that its author surely meant.
     reason = f"compared with {constant:g} to pick a branch"
     return exactly(constant, reason, Basis.COMPARED, others=(different,))
+
+
+def _equal_text(site: Site) -> Demand | None:
+    words = site.facts.stored.value(site.facts.origin(site.name(1 - site.slot), {"Identity"}))
+    if words is None or words.size != 1 or not isinstance(word := words.item(), str):
+        return None
+    return Demand(f"compared with {word!r} to pick a branch", texts=((word,),))
 
 
 def _ordered(site: Site, demand: Demand) -> Demand | None:
@@ -120,7 +137,8 @@ RULES: dict[Key, Rule] = {
     ("If", 0): _branch,
     ("Where", 0): _condition,
     ("Mul", ANY): _scaled_to_hide,
-    ("Add", ANY): _added_to_scores,
+    ("Add", ANY): lambda site: _loop_step(site) or _added_to_scores(site),
+    ("Sub", 1): _loop_step,
 }
 PASSES: dict[Key, Pass] = {
     **each(" ".join(_TESTS), ANY, _ordered),

@@ -58,6 +58,14 @@ def _turns(site: Site) -> Demand:
     return _count(site, "trip count", next(filter(None, stacked), None), OPEN_SIZE)
 
 
+def _starts_loop(site: Site) -> Demand:
+    body = site.attribute("body")
+    goes_on = site.facts.origin(body.output[0].name, {"Identity"})
+    if not site.name(0) and goes_on == body.input[1].name:
+        return exactly(0, "Loop would never end", legal=span(0, 0))
+    return exactly(1, "lets Loop start", Basis.FLAG)
+
+
 def _window(site: Site) -> Demand:
     return _count(site, "size", suited(site, 1)[0], _WINDOW, least=2)
 
@@ -125,7 +133,7 @@ RULES: dict[Key, Rule] = {
     **{("RelativePositionBias", slot): _bias_length for slot in (1, 2)},
     ("TopK", 1): _top,
     ("Loop", 0): _turns,
-    ("Loop", 1): lambda site: exactly(1, "lets Loop start", Basis.FLAG),
+    ("Loop", 1): _starts_loop,
     ("NonMaxSuppression", 2): _most_boxes,
 }
 PASSES: dict[Key, Pass] = {("Range", 0): _counting, ("Range", 1): _counting, ("Loop", 0): _counting}

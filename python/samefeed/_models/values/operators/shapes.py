@@ -34,9 +34,18 @@ def _reshape(site: Site) -> Demand:
             sizes[axis] = data[axis] if copies else entry
     # The operator that takes the result may need sizes too, if the elements allow them.
     pairs = zip(sizes, suited(site, len(sizes)), strict=True)
-    shape = _filled([wanted if size is None else size for size, wanted in pairs], data)
+    wanted = [other if size is None else size for size, other in pairs]
+    shape = _filled(wanted, data)
     if math.prod(size or 0 for size in shape) != math.prod(data):
         shape = _filled(sizes, data)
+        clashes = any(
+            size != 1 and other not in (None, size)
+            for size, other in zip(shape, wanted, strict=True)
+        )
+        if clashes or math.prod(size or 0 for size in shape) != math.prod(data):
+            # No shape suits this data. Say what is needed, so that the data's size can give way.
+            rest = iter([-1])
+            shape = [next(rest, 1) if size is None else size for size in wanted]
     return shaping(site, "shape", shape, least=-1)
 
 
@@ -72,7 +81,10 @@ def _repeats(site: Site) -> Demand:
     if not data:
         return unsolved(site, "repeats")
     pairs = zip(data, suited(site, len(data)), strict=True)
-    solved = [after // size if size and after is not None else None for size, after in pairs]
+    solved = [
+        max(after // size, min(after, 1)) if size and after is not None else None
+        for size, after in pairs
+    ]
     return shaping(site, "repeats", solved, [1] * (len(data) - 1) + [2], least=0, others=(1,))
 
 
