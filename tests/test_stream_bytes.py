@@ -377,3 +377,13 @@ def test_ranges_with_and_without_a_folded_scaling(dtype, bounds, each_isa):
     expected = case.expected(0, 300_000)
     for isa in each_isa():
         assert_same_bytes(case.filled(0, 300_000), expected, isa)
+
+
+@pytest.mark.parametrize("exponent", [-126, -100, -61, -59, -1, 8, 58, 61, 112, 126])
+def test_bfloat16_rounds_ties_to_even_at_every_magnitude(exponent, each_isa):
+    """The last bounds move each value from the middle of its cell to the edge, onto ties."""
+    for bounds in [(0, 2), (-1, 1), (0.5, 2), (-2, 0.5), (-(2**-16), 2 - 2**-16)]:
+        case = Case(Uniform(*(bound * 2.0**exponent for bound in bounds)), "bfloat16")
+        expected = case.expected(0, 200_000)
+        for isa in each_isa():
+            assert_same_bytes(case.filled(0, 200_000), expected, f"{isa}, {bounds}")

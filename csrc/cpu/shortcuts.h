@@ -41,11 +41,14 @@ struct BFloat16Pair {
   static constexpr int kGroup = 1;
   FoldedUniform<uint16_t> uniform;
 
-  SF_INLINE uint32_t nudged(uint32_t cell) const {
-    return BFloat16::nudged(bit_cast<uint32_t>(uniform.of_cell(cell)));
+  // x - 2^16 x is rounded, to nearest even, at the last place of x as a bfloat16. The rest is
+  // exact.
+  SF_INLINE uint32_t rounded(uint32_t cell) const {
+    const float x = uniform.of_cell(cell);
+    return bit_cast<uint32_t>(fused(x, 0x1p16f, x * (1 - 0x1p16f)));
   }
   SF_INLINE void operator()(const Draw* draw, Value* value) const {
-    *value = nudged(*draw & 0xffffu) >> 16 | (nudged(*draw >> 16) & 0xffff0000u);
+    *value = rounded(*draw & 0xffffu) >> 16 | rounded(*draw >> 16);
   }
 };
 
@@ -88,9 +91,10 @@ SF_INLINE std::optional<FoldedUniform<Draw>> shortcut(const Uniform<Draw, float>
   const float scale = scaling.scale * kCell;
   const float to_middle = sizeof(Draw) == 2 ? scale / 2 : 0;
   const float offset = scaling.offset + to_middle;
-  const bool exact = scaling.scale >= 0x1p-100f && offset - to_middle == scaling.offset &&
-                     offset - scaling.offset == to_middle;
-  if (!exact || offset < scaling.least) return std::nullopt;
+  const bool exact = offset - to_middle == scaling.offset && offset - scaling.offset == to_middle;
+  // No value is then a denormal, or near overflow.
+  const bool moderate = scaling.scale >= 0x1p-60f && scaling.scale + fabsf(offset) <= 0x1p60f;
+  if (!exact || !moderate || offset < scaling.least) return std::nullopt;
   return FoldedUniform<Draw>{offset, scale, scaling.most};
 }
 
