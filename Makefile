@@ -15,17 +15,17 @@ export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90
 
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
-.PHONY: run test test-install test-ptx test-faults test-models test-arm test-sanitizers test-stress test-integration lint bench gpu-check clean
+.PHONY: run test test-install test-kernels test-faults test-models test-arm test-sanitizers test-stress test-integration lint bench gpu-check clean
 
 run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
 
 test: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q $(PARALLEL) -m "not (ptx or faults or install or models or arm or sanitizers or stress)"
+	$(PYTEST) -q $(PARALLEL) -m "not (kernels or faults or install or models or arm or sanitizers or stress)"
 	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not (faults or stress)"
 
-test-ptx: $(VENV)/.built $(VENV)/.dev build/simde
-	$(PYTEST) -q -n 2 -m ptx tests/test_cuda_ptx.py
+test-kernels: $(VENV)/.built $(VENV)/.dev build/simde
+	$(PYTEST) -q -n 2 -m "kernels and not faults"
 
 test-faults: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q -n 2 -m faults
@@ -99,7 +99,7 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
-	$(PIP) install -r requirements-dev.txt
+	$(PIP) install --no-compile -r requirements-dev.txt
 	touch $@
 
 build/models: $(VENV)/.tools tests/real_models/requirements.txt

@@ -14,6 +14,8 @@ if NVCC is None or sass.CUOBJDUMP is None:
         "needs nvcc, nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm", allow_module_level=True
     )
 
+pytestmark = pytest.mark.kernels
+
 # With this set, the checkout's kernels are compiled and read, so no rebuild is needed.
 FROM_SOURCE = os.environ.get("SAMEFEED_SASS_FROM_SOURCE") == "1"
 INSTALLED = set() if FROM_SOURCE else sass.architectures(_core.__file__)

@@ -21,6 +21,8 @@ from native.tools import ROOT, run
 if NVCC is None:
     pytest.skip("needs nvcc", allow_module_level=True)
 
+pytestmark = pytest.mark.kernels
+
 OLDEST, *_, NEWEST = shipped_architectures()
 FILL = "tests/device/test_fill_kernel.py"
 LOOPS = "tests/device/test_fill_loops.py"
@@ -56,7 +58,6 @@ def assert_wrong_bytes(done):
     assert "Mismatched elements" in done.stdout
 
 
-@pytest.mark.ptx
 @pytest.mark.parametrize("architecture", sorted({90, NEWEST}))  # nvcc has two front ends
 def test_the_ptx_gives_the_bytes_of_the_cpu(architecture):
     assert_passed(device_tests(Sources(), FILL, LOOPS, GATHER, REPLAYS, architecture=architecture))
