@@ -99,7 +99,7 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
-	$(PIP) install --no-compile -r requirements-dev.txt
+	$(PIP) install -r requirements-dev.txt
 	touch $@
 
 build/models: $(VENV)/.tools tests/real_models/requirements.txt
