@@ -49,7 +49,11 @@ if(with_cuda)
   # The toolkit that pip installs keeps its libraries where nvcc does not look.
   get_filename_component(nvcc_folder "${CMAKE_CUDA_COMPILER}" DIRECTORY)
   if(EXISTS "${nvcc_folder}/../lib/libcudart_static.a")
-    string(APPEND CMAKE_CUDA_FLAGS " -L\"${nvcc_folder}/../lib\"")
+    # Not a flag: an older CMake would split it at a space in the path.
+    string(JOIN ":" library_path "${nvcc_folder}/../lib" $ENV{LIBRARY_PATH})
+    set(ENV{LIBRARY_PATH} "${library_path}")
+    target_link_directories(_core PRIVATE "${nvcc_folder}/../lib")
+    set_target_properties(_core PROPERTIES SKIP_BUILD_RPATH ON)
   endif()
   enable_language(CUDA)
   target_sources(_core PRIVATE ${SAMEFEED_RUNTIME} ${SAMEFEED_KERNELS})
