@@ -53,7 +53,7 @@ def plant(source, old, new, units, folder):
 
     *compiles, link = run("ninja", "-t", "commands", "_core", cwd=FOLDER).splitlines()
     for unit in units:
-        (command,) = [line for line in compiles if line.rstrip('"').endswith(f"csrc/{unit}")]
+        (command,) = [line for line in compiles if shlex.split(line)[-1].endswith(f"csrc/{unit}")]
         words = shlex.split(command)
         built, faulty = words[words.index("-o") + 1], str(folder / f"{Path(unit).name}.o")
         command = command.replace(built, faulty).replace(str(ROOT / "csrc"), str(copy))
