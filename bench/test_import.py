@@ -1,4 +1,4 @@
-"""What `import samefeed` adds to NumPy and ml_dtypes, in new processes."""
+"""What `import samefeed` adds to NumPy, in new processes."""
 
 import os
 import statistics
@@ -11,7 +11,7 @@ BUDGET = "a budget of 50 ms"
 SCRIPT = """
 from time import perf_counter
 started = perf_counter()
-import numpy, ml_dtypes
+import numpy
 between = perf_counter()
 import samefeed
 print(between - started, perf_counter() - between)
@@ -28,5 +28,5 @@ def test_the_import(benchmark, record, tmp_path):
 
     benchmark.pedantic(seconds, rounds=1, warmup_rounds=1)
     theirs, ours = map(statistics.median, zip(*(seconds() for _ in range(ROUNDS)), strict=True))
-    peers = {"NumPy and ml_dtypes": theirs, BUDGET: 0.05}
+    peers = {"NumPy": theirs, BUDGET: 0.05}
     record(Figure("`import samefeed`", ours, peers, {BUDGET: 1}))

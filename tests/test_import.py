@@ -5,9 +5,13 @@ import pkgutil
 import subprocess
 import sys
 
+import ml_dtypes
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import samefeed as sf
+from samefeed._dtypes import DTYPES, from_numpy
 
 # Adding to these slows every program's start. bench/test_import.py has the time.
 OURS = """
@@ -22,7 +26,7 @@ OURS = """
     _targets.protocols _targets.torch _targets.view
 """
 OTHERS = """
-    numpy, numpy.typing, ml_dtypes, abc, collections, contextlib, ctypes, dataclasses, functools,
+    numpy, numpy.typing, abc, collections, contextlib, ctypes, dataclasses, functools,
     importlib.util, itertools, math, numbers, os, re, threading, types, typing, warnings, weakref
 """
 
@@ -51,6 +55,43 @@ def test_names_are_there_before_they_are_loaded():
     """
     found = output_of(script, pickle.dumps(sf.DummyDataset((5, 2))))
     assert found == ["5", "OrtDataLoader", "tensorrt_calibrator"]
+
+
+def test_ml_dtypes_is_not_loaded_for_the_dtypes_that_numpy_has():
+    script = """if True:
+        import sys
+        import numpy as np, samefeed as sf
+        fields = {name: sf.Field((3,), name) for name in ("float16", "float32", "int8", "bool")}
+        sf.Feed(sf.Random(fields), dtypes={"float32": "float64"})[0]
+        sf.Feed(sf.Arrays((np.ones(4), np.array(list("abcd")))), 2, order="shuffle")[0]
+        print("ml_dtypes" in sys.modules)
+    """
+    assert output_of(script) == ["False"]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        "np.empty(3, sf.Field((3,), 'bfloat16', sf.Constant(1)).dtype)",
+        "sf.Feed(sf.Random({'x': sf.Field((3,), 'bfloat16')}))[0]['x']",
+        "sf.Feed(sf.Arrays({'x': np.ones(3)}), dtypes={'x': 'bfloat16'})[0]['x']",
+        "sf.Feed(sf.open(path))[0]['x']",
+        "pickle.load(sys.stdin.buffer)[0]['x']",
+        "sf.DummyDataset((2, 3), dtype='bfloat16')[0][0]",
+    ],
+)
+def test_ml_dtypes_is_loaded_by_whatever_needs_it_first(array, tmp_path):
+    path = str(tmp_path / "x.safetensors")
+    save_file({"x": np.ones(3, ml_dtypes.bfloat16)}, path)
+    feed = sf.Feed(sf.Random({"x": sf.Field((3,), "bfloat16")}))
+    script = f"import pickle, sys, numpy as np, samefeed as sf; path = {path!r}\n"
+    assert output_of(f"{script}print({array}.dtype)", pickle.dumps(feed)) == ["bfloat16"]
+
+
+def test_the_table_of_dtypes_agrees_with_numpy():
+    for name, dtype in DTYPES.items():
+        assert (dtype.numpy.name, dtype.numpy.itemsize) == (name, dtype.itemsize)
+        assert from_numpy(dtype.numpy) is dtype
 
 
 def test_any_module_may_be_the_first_to_load():

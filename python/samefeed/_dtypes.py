@@ -1,10 +1,9 @@
 """Element types, and their names in NumPy, ONNX and DLPack."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,15 +16,16 @@ Shape = tuple[int, ...]
 @dataclass(frozen=True)
 class DType:
     name: str
-    numpy: np.dtype[Any]
+    spelling: str | np.dtype[Any]  # of `numpy`
     kind: str  # "b", "i", "u" or "f"; NumPy's letter for a dtype that is only copied
+    itemsize: int
     code: int | None = None  # the native core's; None for a dtype that is only copied
     onnx: int | None = None
     dlpack: int | None = None
 
-    @property
-    def itemsize(self) -> int:
-        return self.numpy.itemsize
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_dtype(self.spelling) if isinstance(self.spelling, str) else self.spelling
 
     @property
     def number(self) -> int:
@@ -34,40 +34,52 @@ class DType:
         return self.code
 
 
+def _is_foreign(name: str) -> bool:
+    return name.startswith(("bfloat16", "float8_"))
+
+
+def _ml_dtypes() -> Any:
+    """Loaded on first use: its release 0.7.0 takes a second or more to import."""
+    import ml_dtypes
+
+    return ml_dtypes
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """By its name in NumPy or in ml_dtypes."""
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(_ml_dtypes(), name) if _is_foreign(name) else name)
     return dtype
 
 
-# Name, kind, ONNX number and DLPack code, in the order of csrc/core/dtype.h.
+# Name, kind, bytes, ONNX number and DLPack code, in the order of csrc/core/dtype.h.
 _TABLE = (
-    ("bool", "b", 9, 6),
-    ("int8", "i", 3, 0),
-    ("int16", "i", 5, 0),
-    ("int32", "i", 6, 0),
-    ("int64", "i", 7, 0),
-    ("uint8", "u", 2, 1),
-    ("uint16", "u", 4, 1),
-    ("uint32", "u", 12, 1),
-    ("uint64", "u", 13, 1),
-    ("float16", "f", 10, 2),
-    ("bfloat16", "f", 16, 4),
-    ("float8_e4m3fn", "f", 17, 10),
-    ("float8_e5m2", "f", 19, 12),
-    ("float32", "f", 1, 2),
-    ("float64", "f", 11, 2),
+    ("bool", "b", 1, 9, 6),
+    ("int8", "i", 1, 3, 0),
+    ("int16", "i", 2, 5, 0),
+    ("int32", "i", 4, 6, 0),
+    ("int64", "i", 8, 7, 0),
+    ("uint8", "u", 1, 2, 1),
+    ("uint16", "u", 2, 4, 1),
+    ("uint32", "u", 4, 12, 1),
+    ("uint64", "u", 8, 13, 1),
+    ("float16", "f", 2, 10, 2),
+    ("bfloat16", "f", 2, 16, 4),
+    ("float8_e4m3fn", "f", 1, 17, 10),
+    ("float8_e5m2", "f", 1, 19, 12),
+    ("float32", "f", 4, 1, 2),
+    ("float64", "f", 8, 11, 2),
 )
 DTYPES = {
-    name: DType(name, numpy_dtype(name), kind, code, onnx, dlpack)
-    for code, (name, kind, onnx, dlpack) in enumerate(_TABLE)
+    name: DType(name, name, kind, itemsize, code, onnx, dlpack)
+    for code, (name, kind, itemsize, onnx, dlpack) in enumerate(_TABLE)
 }
 # Not among DTYPES, which the native core makes: strings are Python objects, and stay on the host.
-STRING = DType("string", np.dtype(object), "O", onnx=8)
-_COMPLEX = [DType(name, np.dtype(name), "c", dlpack=5) for name in ("complex64", "complex128")]
-_BY_NUMPY = {dtype.numpy: dtype for dtype in (*DTYPES.values(), *_COMPLEX)}
+STRING = DType("string", "object", "O", np.dtype(object).itemsize, onnx=8)
+_COMPLEX = [DType(f"complex{8 * n}", f"complex{8 * n}", "c", n, dlpack=5) for n in (8, 16)]
+_NUMBERS = (*DTYPES.values(), *_COMPLEX)
+_BY_NUMPY = {dtype.numpy: dtype for dtype in _NUMBERS if not _is_foreign(dtype.name)}
 _BY_ONNX = {dtype.onnx: dtype for dtype in (*DTYPES.values(), STRING)}
-_BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize): dtype for dtype in _BY_NUMPY.values()}
+_BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize): dtype for dtype in _NUMBERS}
 
 
 def resolve(dtype: Any) -> DType:
@@ -83,6 +95,8 @@ def resolve(dtype: Any) -> DType:
                 raise TypeError(f"{dtype!r} is not a dtype; use a name such as 'float32'") from None
     if name not in DTYPES:
         raise unknown_name("dtype", name, DTYPES)
+    if _is_foreign(name):
+        _ml_dtypes()  # from now on NumPy knows the name too, as in np.empty(3, field.dtype)
     return DTYPES[name]
 
 
@@ -104,7 +118,8 @@ def native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Any NumPy dtype, in native byte order."""
     native = native_order(dtype)
-    return _BY_NUMPY.get(native) or DType(str(native), native, native.kind)
+    known = _BY_NUMPY.get(native) or DTYPES.get(native.name)
+    return known or DType(str(native), native, native.kind, native.itemsize)
 
 
 def from_onnx(number: int) -> DType | None:
@@ -119,7 +134,7 @@ def from_dlpack(code: int, bits: int) -> DType:
 
 @cache
 def _float_info(dtype: DType) -> Any:
-    finfo: Any = ml_dtypes.finfo
+    finfo: Any = _ml_dtypes().finfo if _is_foreign(dtype.name) else np.finfo
     return finfo(dtype.numpy)
 
 
