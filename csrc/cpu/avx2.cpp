@@ -8,7 +8,7 @@ namespace {
 
 struct Avx2 {
   using Words = __m256i;
-  static constexpr int kLanes = 8, kGroups = 3, kHalves = 8, kPairs = 8;
+  static constexpr int kLanes = 8, kGroups = 3, kHalves = 8, kPairs = 8, kLongs = 4;
 
   static SF_INLINE Words splat(uint32_t word) { return _mm256_set1_epi32(int(word)); }
 
@@ -33,7 +33,8 @@ struct Avx2 {
   // stay put, and next meet high halves that were swapped twice, so the lanes still match.
   static SF_INLINE void multiply(Words a, uint32_t factor, Words& high, Words& low) {
     const Words even = _mm256_mul_epu32(a, splat(factor));
-    const Words odd = _mm256_mul_epu32(_mm256_srli_epi64(a, 32), splat(factor));
+    // A shuffle, not a shift: on Intel cores shifts would share the multipliers' ports.
+    const Words odd = _mm256_mul_epu32(_mm256_shuffle_epi32(a, 0xf5), splat(factor));
     high = shuffle<0xdd>(even, odd);
     low = _mm256_mullo_epi32(a, splat(factor));
   }
@@ -57,6 +58,13 @@ struct Avx2 {
   static SF_INLINE void encode_halves(const float* values, void* out) {
     const __m128i halves = _mm256_cvtps_ph(_mm256_load_ps(values), _MM_FROUND_TO_NEAREST_INT);
     _mm_storeu_si128(static_cast<__m128i*>(out), halves);
+  }
+
+  static SF_INLINE void scale_to_longs(const void* draws, uint32_t count, uint64_t low, void* out) {
+    const Words wide = _mm256_cvtepu32_epi64(_mm_loadu_si128(static_cast<const __m128i*>(draws)));
+    const Words scaled = _mm256_srli_epi64(_mm256_mul_epu32(wide, splat(count)), 32);
+    _mm256_storeu_si256(static_cast<Words*>(out),
+                        _mm256_add_epi64(scaled, _mm256_set1_epi64x(low)));
   }
 
   // The compiler would keep the pairs in order, with slow shuffles across the register's halves.

@@ -10,7 +10,7 @@ namespace {
 // a round is six instructions.
 struct Avx512 {
   using Words = __m512i;
-  static constexpr int kLanes = 8, kGroups = 4, kHalves = 16, kPairs = 0;
+  static constexpr int kLanes = 8, kGroups = 4, kHalves = 16, kPairs = 0, kLongs = 8;
 
   static SF_INLINE Words splat(uint32_t word) { return _mm512_set1_epi32(int(word)); }
 
@@ -44,6 +44,13 @@ struct Avx512 {
   static SF_INLINE void encode_halves(const float* values, void* out) {
     const __m256i halves = _mm512_cvtps_ph(_mm512_load_ps(values), _MM_FROUND_TO_NEAREST_INT);
     _mm256_storeu_si256(static_cast<__m256i*>(out), halves);
+  }
+
+  static SF_INLINE void scale_to_longs(const void* draws, uint32_t count, uint64_t low, void* out) {
+    const Words wide =
+        _mm512_cvtepu32_epi64(_mm256_loadu_si256(static_cast<const __m256i*>(draws)));
+    const Words scaled = _mm512_srli_epi64(_mm512_mul_epu32(wide, splat(count)), 32);
+    _mm512_storeu_si512(out, _mm512_add_epi64(scaled, _mm512_set1_epi64(low)));
   }
 
   // A shuffle, not a shift: on Intel cores shifts would share the multiplier's port.

@@ -8,6 +8,8 @@ namespace samefeed::cpu {
 
 // A short loop that is unrolled first is no longer vectorised.
 #define SF_KEEP_LOOP _Pragma("GCC unroll 1")
+// For a loop so short that counting and branching are much of it.
+#define SF_UNROLL_SOME _Pragma("GCC unroll 4")
 
 constexpr size_t kCacheLine = 64;
 constexpr size_t kTileBlocks = 192;  // a multiple of what any instruction set makes at a time

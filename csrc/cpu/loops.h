@@ -3,6 +3,7 @@
 //   kLanes, kGroups  counters in a vector, and vectors in flight: `count_from`, `store`
 //   kHalves          float16 values that `encode_halves` and `decode_halves` convert, or 0
 //   kPairs           pairs that `split_pairs` and `join_pairs` rearrange, or 0
+//   kLongs           64-bit integers that `scale_to_longs` makes as `FewIntegers` would, or 0
 #pragma once
 
 #include "cpu/converting.h"

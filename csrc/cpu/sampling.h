@@ -33,7 +33,13 @@ __attribute__((noinline)) void run_sampler(const Sampler sampler,
     for (; i + 2 * Isa::kPairs <= count; i += 2 * Isa::kPairs) {
       sample_pairs<Isa>(sampler, draws + i, out + i);
     }
+  } else if constexpr (std::is_same_v<Sampler, FewIntegers<uint64_t>> && Isa::kLongs > 0) {
+    SF_UNROLL_SOME
+    for (; i + Isa::kLongs <= count; i += Isa::kLongs) {
+      Isa::scale_to_longs(draws + i, sampler.count, sampler.low, out + i);
+    }
   }
+  SF_UNROLL_SOME
   for (size_t group = i / Sampler::kGroup; group < count / Sampler::kGroup; ++group) {
     sampler(draws + group * Sampler::kGroup, out + group * Sampler::kGroup);
   }
@@ -56,6 +62,7 @@ __attribute__((noinline)) size_t sample_halves(const FoldedUniform<uint16_t> sam
                                                uint16_t* __restrict out) {
   constexpr size_t kStep = 2 * Isa::kHalves;
   size_t done = 0;
+  SF_UNROLL_SOME
   for (; done + kStep <= count; done += kStep) {
     alignas(kCacheLine) float values[kStep];
     SF_KEEP_LOOP
