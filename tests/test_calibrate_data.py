@@ -34,6 +34,15 @@ def test_a_lone_input_takes_the_only_field_of_its_shape(tmp_path, held):
     assert Quantized(tmp_path / "int8.onnx").threshold("x") == pytest.approx(np.abs(X).max())
 
 
+def test_a_list_of_inputs_and_labels_is_refused_with_a_cure_that_works(tmp_path):
+    data = [X, LABELLED["labels"]]
+    with pytest.raises(TypeError, match=r"list of batches.*give tuple\(data\)"):
+        sf.calibrate(mlp(), data, tmp_path / "int8.onnx")
+    for name, fitting in {"table": tuple(data), "batches": [X[:10], X[10:]]}.items():
+        sf.calibrate(mlp(), fitting, tmp_path / name)
+        assert Quantized(tmp_path / name).threshold("x") == pytest.approx(np.abs(X).max())
+
+
 @pytest.mark.parametrize("dims", ["batch", "batch, 1", "batch, width"])
 def test_labels_are_not_taken_for_an_input_that_has_no_telling_size(dims):
     data = sf.Arrays({"images": np.ones((4, 2, 2, 2, 2)), "labels": np.ones((4, 1))})

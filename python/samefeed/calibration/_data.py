@@ -50,6 +50,11 @@ def fitted(
             f"data is an open HDF5 file or group; give its path, {data.file.filename!r}, and name "
             "the datasets with fields="
         )
+    if _lists_columns(data):
+        raise TypeError(
+            "data is a list, which means a list of batches, but its arrays differ in rank or "
+            "dtype; if they are inputs and labels, give tuple(data)"
+        )
     pairs = _Pairs(model, fields, choices["values"] or {})
     with ExitStack() as stack:
         if isinstance(data, str | os.PathLike):
@@ -99,6 +104,14 @@ def is_table(data: Any) -> bool:
         return bool(data) and all(hasattr(part, "shape") for part in data)
     kinds = (str, os.PathLike, Source, Mapping, np.ndarray)
     return isinstance(data, kinds) or is_instance(data, "torch", "Tensor")
+
+
+def _lists_columns(data: Any) -> bool:
+    """Whether it is a list such as [x, y]: as many rows in each, and too unlike to be batches."""
+    if not isinstance(data, list) or not all(getattr(part, "ndim", 0) for part in data):
+        return False
+    kinds = {(part.ndim, str(getattr(part, "dtype", None))) for part in data}
+    return len(kinds) == len(data) > 1 and len({len(part) for part in data}) == 1
 
 
 def path_of(data: Any) -> str | None:
