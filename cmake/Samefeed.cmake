@@ -36,7 +36,7 @@ samefeed_sources(SAMEFEED_HOST memory host_pool.cpp)
 samefeed_sources(SAMEFEED_HOST plan plan.cpp recipes.cpp)
 samefeed_sources(SAMEFEED_RUNTIME cuda context.cpp device.cpp errors.cpp pool.cpp)
 samefeed_sources(SAMEFEED_KERNELS cuda advance.cu fill.cu gather.cu)
-samefeed_sources(SAMEFEED_BINDINGS bindings devices.cpp dlpack.cpp module.cpp plans.cpp)
+samefeed_sources(SAMEFEED_BINDINGS bindings all.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   samefeed_sources(SAMEFEED_HOST cpu avx2.cpp avx512.cpp)

@@ -39,8 +39,9 @@ __attribute__((noinline)) void run_sampler(const Sampler sampler,
       Isa::scale_to_longs(draws + i, sampler.count, sampler.low, out + i);
     }
   }
+  const size_t groups = count / Sampler::kGroup;
   SF_UNROLL_SOME
-  for (size_t group = i / Sampler::kGroup; group < count / Sampler::kGroup; ++group) {
+  for (size_t group = i / Sampler::kGroup; group < groups; ++group) {
     sampler(draws + group * Sampler::kGroup, out + group * Sampler::kGroup);
   }
 }

@@ -47,8 +47,7 @@ endif()
 if(PYTHON_HEADERS)
   list(TRANSFORM PYTHON_HEADERS PREPEND -isystem)
   list(TRANSFORM CMAKE_CXX_COMPILER_TARGET PREPEND --target= OUTPUT_VARIABLE target)
-  list(TRANSFORM SAMEFEED_BINDINGS PREPEND -include OUTPUT_VARIABLE sources)  # one parse for all
   add_custom_target(bindings_syntax VERBATIM
     COMMAND ${CMAKE_CXX_COMPILER} ${target} -std=c++17 -fsyntax-only ${SAMEFEED_CXX_FLAGS}
-            -I${SAMEFEED_SOURCE} ${PYTHON_HEADERS} ${sources} -xc++ /dev/null)
+            -I${SAMEFEED_SOURCE} ${PYTHON_HEADERS} ${SAMEFEED_BINDINGS})
 endif()
