@@ -30,6 +30,7 @@ PYTHON_TESTS = [
     "tests/test_feed.py",
 ]
 # The build, the edit that `faulty_command` takes, a check or a stress case, and the report.
+# A race must do no harm at once, or the program may die before it is reported.
 FAULTS = {
     "a byte past an output": (
         ADDRESS,
@@ -49,9 +50,9 @@ FAULTS = {
         "pooled_memory",
         "data race",
     ),
-    "no wait for the helpers": (
+    "seats closed before the lock": (
         THREAD,
-        ("cpu/thread_pool.cpp", "return working_ == 0;", "return true;"),
+        ("cpu/thread_pool.cpp", "lock.lock();\n    seats_ = 0;", "seats_ = 0;\n    lock.lock();"),
         "short_jobs",
         "data race",
     ),

@@ -9,12 +9,12 @@ if(SANITIZE)
   add_link_options(-fsanitize=${SANITIZE})
   file(GLOB standin CONFIGURE_DEPENDS ../standin/*.cpp)
   set_source_files_properties(${SAMEFEED_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
-  set(device ${SAMEFEED_RUNTIME} ${SAMEFEED_KERNELS} ${standin})
+  set(device ${SAMEFEED_KERNELS} ${SAMEFEED_RUNTIME} ${standin})
 else()
   set(device "${SAMEFEED_SOURCE}/cuda/no_cuda.cpp")
 endif()
 
-add_library(core STATIC ${SAMEFEED_HOST} ${device})
+add_library(core STATIC ${device} ${SAMEFEED_HOST})  # the slowest unit starts first
 target_include_directories(core PUBLIC ../standin)
 target_link_libraries(core PUBLIC samefeed_options ${CMAKE_DL_LIBS})
 
