@@ -48,7 +48,8 @@ def test_the_oldest_python_packages_and_cuda_from_the_sdist(sdist, unpacked, ext
 def test_the_newest_python_from_git_without_nvcc(clone, tmp_path):
     environment = Environment.create(interpreter("3.13"), tmp_path / "env")
     path = path_without_nvcc(tmp_path)
-    environment.install(f"samefeed[onnx,hdf5] @ git+{clone.as_uri()}", *TOOLS.split(), PATH=path)
+    address = clone.as_uri().replace("file://", "git+file://localhost")
+    environment.install(f"samefeed[onnx,hdf5] @ {address}", *TOOLS.split(), PATH=path)
     environment.check_batches(clone, cuda=False, PATH=path)
     environment.check_commands(PATH=path)
     check_tests(environment, clone, CORE)
