@@ -118,7 +118,7 @@ def native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Any NumPy dtype, in native byte order."""
     native = native_order(dtype)
-    known = _BY_NUMPY.get(native) or DTYPES.get(native.name)
+    known = _BY_NUMPY.get(native) or DTYPES.get(native.type.__name__)  # `.name` is slow
     return known or DType(str(native), native, native.kind, native.itemsize)
 
 
