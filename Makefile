@@ -15,7 +15,7 @@ export CUDAARCHS ?= $(shell nvidia-smi >/dev/null 2>&1 && echo native || echo 90
 
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
-.PHONY: run test test-install test-kernels test-faults test-models test-arm test-sanitizers test-stress test-integration lint bench gpu-check clean
+.PHONY: run test test-install test-kernels test-faults test-models test-arm test-sanitizers test-stress test-integration lint docs bench gpu-check clean
 
 run: $(VENV)/.built
 	"$(BIN)/samefeed" bench
@@ -64,6 +64,10 @@ lint: $(VENV)/.built $(VENV)/.dev
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy" --strict
 	"$(BIN)/clang-format" --dry-run --Werror $(CPP)
+
+docs: $(VENV)/.tools
+	$(PIP) install -r docs/requirements.txt
+	PATH="$(BIN):$$PATH" "$(BIN)/python" -m mkdocs build
 
 bench: $(VENV)/.built $(VENV)/.dev
 	$(PIP) install -r bench/requirements.txt

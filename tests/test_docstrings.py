@@ -4,6 +4,7 @@ import doctest
 import inspect
 import re
 import textwrap
+from pkgutil import resolve_name
 
 import h5py
 import numpy as np
@@ -13,10 +14,10 @@ import pytest
 import torch
 
 import samefeed as sf
-from samefeed.compat import neural_compressor, onnxcustom, polygraphy
+from support import ROOT
 from support.onnx_models import build
 
-MODULES = (sf, sf.calibration, neural_compressor, onnxcustom, polygraphy)
+MODULES = (sf, sf.calibration, *(getattr(sf.compat, name) for name in sf.compat.__all__))
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 MEMBERS = {
     f"{name}.{member}": getattr(kind, member)
@@ -42,6 +43,12 @@ def test_the_docstring_names_every_argument(name):
     assert documented.__doc__
     arguments = inspect.signature(documented).parameters if callable(documented) else {}
     assert not arguments.keys() - {"self", *re.findall(r"\w+", documented.__doc__)}
+
+
+def test_the_reference_has_every_public_name_once():
+    paths = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(path.rpartition(".")[2] for path in paths) == sorted(PUBLIC)
+    assert all(resolve_name(path) is PUBLIC[path.rpartition(".")[2]] for path in paths)
 
 
 @pytest.fixture

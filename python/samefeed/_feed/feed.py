@@ -56,7 +56,8 @@ class Feed(_Dataset):
     """Batches of a source's rows, each a pure function of the seed, the epoch and the step.
 
     A `for` loop runs one epoch, and `feed.batch(step, epoch)` makes any batch directly. Give a
-    training framework `feed.loader()`.
+    training framework `feed.loader()`. A batch is the caller's: no later call changes it. A feed
+    pickles, with its position and its resolved shard.
 
         source = sf.Arrays({"x": np.zeros((1000, 8), "float32"), "y": np.arange(1000)})
         feed = sf.Feed(source, 64, order="shuffle", structure=("x", "y"))
@@ -73,20 +74,27 @@ class Feed(_Dataset):
             `Buckets(field)`, for batches of like length.
         last: What becomes of rows that do not fill a batch: "short" gives a smaller one, "drop"
             leaves them out, and "wrap" fills it from the start of the epoch.
-        seed: Of the values and of the order.
-        steps: Caps an epoch. An endless source has no epochs, and no `len`, without it.
+        seed: Determines random values and the order.
+        steps: Caps an epoch. An endless source has no epochs, and no `len`, without it; with it,
+            each epoch goes on where the last ended.
         shard: This process's `(rank, world)`, or "auto" to take them from torch.distributed or
             from RANK and WORLD_SIZE. With None the feed has every row, and its loader is "auto".
         device: "cpu", "cuda", "cuda:1" or a framework's device. It never falls back to the CPU.
-        to: Whose tensors a batch is made of: "numpy", "torch", "cupy", "jax", "ort" or "dlpack".
-        copy: False allows a batch of consecutive rows to be a view of the source.
-        ops: `{name: op}`, applied inside the gather: `Image`, or `Pad` or `Pack` for a `Ragged`.
-        dtypes: `{name: dtype}`, converted as the batch is made.
+        to: Whose tensors a batch is made of: "numpy", "torch", "cupy", "jax", "ort" (ONNX
+            Runtime's `OrtValue`) or "dlpack".
+        copy: False allows a batch of consecutive rows to be a view of the source. Otherwise
+            changing a batch never changes the source.
+        ops: `{name: op}`, applied as rows are copied into the batch: `Image`, or `Pad` or `Pack`
+            for a `Ragged`.
+        dtypes: `{name: dtype}`, converted as the batch is made, by the rules in docs/stream.md.
+            Stored data is not checked: what the dtype cannot hold wraps, saturates or becomes
+            infinite, silently. A `Random` field whose range does not fit (for `Normal`, one `std`
+            each way) is refused.
         transform: Called on each batch, last. Wrap a random one in `seeded`.
         structure: Field names in nested tuples, lists and dicts, such as `("x", "y")`. Fields
             that it leaves out are not made. By default a batch is arranged as the source is.
         stream: The CUDA stream to work on: a handle, a torch or CuPy stream, or an object with
-            `__cuda_stream__`.
+            `__cuda_stream__`. A pickle leaves it out.
         split_workers: Whether the workers of a torch DataLoader divide the steps among them. With
             None they do, except inside a transform, and a feed that was built in a worker warns.
     """
@@ -228,7 +236,8 @@ class Feed(_Dataset):
 
         Each pass is a new epoch, unless `set_epoch` says which. It takes its shard when it runs,
         as "auto" if the feed has none. Its `state_dict()` counts the batches that the loop has
-        received, however far workers have read ahead. NumPy arrays come out as tensors.
+        received, however far workers have read ahead. NumPy arrays come out as tensors. It also has
+        `load_state_dict`, `set_epoch` and `epoch`; see docs/frameworks.md.
 
             feed = sf.Feed(sf.Arrays(np.arange(1000)), 64, order="shuffle")
             loader = feed.loader(num_workers=2)
@@ -255,7 +264,8 @@ class Feed(_Dataset):
         Args:
             step: Within the epoch. A negative one counts from its end.
             epoch: Counts from 0. `feed[step]` is a batch of epoch 0.
-            out: Tensors to fill in place, by field name. Other fields get new ones.
+            out: Tensors to fill in place, by field name. All are checked before any is written.
+                Other fields get new ones.
         """
         pipeline = self._pipeline
         slot = pipeline.slot(step, epoch)
@@ -294,8 +304,8 @@ class Feed(_Dataset):
     def bind(self, session: Any, start: int = 0) -> Iterator[Any]:
         """Loops like `for`, but yields an `IOBinding` that is ready for `run_with_iobinding`.
 
-        Outputs stay on the feed's device. The host does not wait for a batch that is made on the
-        session's `user_compute_stream`.
+        Only the session's inputs are made, and outputs stay on the feed's device. The host does not
+        wait for a batch that is made on the session's `user_compute_stream`.
 
             session = onnxruntime.InferenceSession("model.onnx")
             for binding in sf.Feed.for_model(session, 8, steps=10, to="ort").bind(session):

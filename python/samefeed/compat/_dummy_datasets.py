@@ -79,11 +79,15 @@ class DummyDataset(Dummy):
 
     Args:
         shape: A tuple that starts with the number of samples, or a list of one for each tensor.
-        low, high, dtype: One value, or a list of one for each tensor.
+        low: The lower bound. It, `high` and `dtype` are one value, or a list of one per tensor.
+        high: The upper bound.
+        dtype: A dtype's name, as for `Field`.
         label: Whether an item is `(sample, 0)`, or the sample alone.
         transform: Maps each item that `filter` keeps.
         filter: Keeps the items for which it is true.
-        seed, device, to: As for `Feed`.
+        seed: Determines the values.
+        device: Where samples are made, as for `Feed`.
+        to: Whose tensors they are, as for `Feed`.
 
     Example:
         >>> image, label = sf.DummyDataset((100, 32, 32, 3), low=0, high=1)[0]
@@ -177,10 +181,15 @@ class DummyDatasetV2(Dummy):
     Args:
         input_shape: One sample's shape, or a list of one for each tensor.
         label_shape: Likewise. With it an item is `(inputs, labels)`, and else the inputs alone.
-        low, high, dtype: One value, or a list of one for each tensor, the labels last.
+        low: The lower bound. It, `high` and `dtype` are one value, or a list of one per tensor,
+            the labels last.
+        high: The upper bound.
+        dtype: A dtype's name, as for `Field`.
         transform: Maps each item that `filter` keeps.
         filter: Keeps the items for which it is true.
-        seed, device, to: As for `Feed`.
+        seed: Determines the values.
+        device: Where samples are made, as for `Feed`.
+        to: Whose tensors they are, as for `Feed`.
 
     Example:
         >>> image, label = next(iter(sf.DummyDatasetV2((32, 32, 3), (1,))))

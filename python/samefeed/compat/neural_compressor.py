@@ -73,9 +73,12 @@ class BaseDataLoader(_InstanceOfOriginal):
         batch_size: The samples in a batch.
         last_batch: "rollover" keeps a short last batch, and "discard" drops it.
         collate_fn: Makes a batch of a list of samples; `default_collate` by default.
-        sampler, batch_sampler: The indices to read, one by one or a list for each batch.
-        num_workers, pin_memory: Accepted, with no effect.
-        shuffle, seed: Whether each pass has a new order, and the seed of those orders.
+        sampler: The indices to read, one by one.
+        batch_sampler: The indices to read, as a list for each batch.
+        num_workers: Accepted, with no effect.
+        pin_memory: Accepted, with no effect.
+        shuffle: Whether each pass has a new order.
+        seed: The seed of those orders.
         distributed: Whether this process takes only its share, under Horovod or torchrun.
 
     Example:

@@ -34,7 +34,9 @@ class OrtDataLoader:
     docs/moving-over.md lists the differences from onnxcustom.
 
     Args:
-        X, y, sample_weight: The features, the labels and any weights, with equally many rows.
+        X: The features.
+        y: The labels, one row for each of `X`.
+        sample_weight: A weight for each row, if any.
         batch_size: The rows in a window.
         device: "cpu", "cuda", "cuda:N" or an `OrtDevice`.
         random_iter: Whether pass `e` takes the windows of epoch `e` of `order="windows"`.

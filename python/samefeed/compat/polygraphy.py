@@ -164,7 +164,8 @@ class StreamingDataLoader:
     Args:
         paths: A JSON file or a folder of them, or several of either.
         allow_dirs: Whether a folder is read, or refused.
-        device, to: Where the tensors go and whose they are, as for `Feed`.
+        device: Where the tensors go, as for `Feed`.
+        to: Whose tensors they are, as for `Feed`.
 
     Example:
         >>> sf.export(sf.Feed(sf.Random({"x": sf.Field((3,))})), "in.json", "polygraphy", steps=2)
