@@ -3,7 +3,7 @@
 import operator
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -32,11 +32,14 @@ def unknown_name(what: str, name: object, known: Iterable[object]) -> ValueError
     by_spelling = {str(each).lower(): each for each in names}
     near = get_close_matches(str(name).lower(), by_spelling, n=1)
     hint = f"; did you mean {by_spelling[near[0]]!r}?" if near else "."
-    listed = ", ".join(map(repr, names[:_MAX_LISTED]))
-    if len(names) > _MAX_LISTED:
-        listed += f" and {len(names) - _MAX_LISTED} more"
-    choices = f"Choose from {listed}" if names else "There is none to choose from"
+    choices = f"Choose from {name_list(names)}" if names else "There is none to choose from"
     return ValueError(f"there is no {what} {name!r}{hint} {choices}")
+
+
+def name_list(names: Sequence[object]) -> str:
+    """For a message, which a wide table's columns would fill."""
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(repr, names[:_MAX_LISTED])) + more
 
 
 def whole_number(what: str, value: Any, minimum: int | None = 0, bits: int | None = None) -> int:

@@ -249,6 +249,11 @@ def test_bad_arguments(tmp_path, output, data, options, error, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_torch_module_is_told_to_be_exported(output):
+    with pytest.raises(TypeError, match=r"Linear is a torch module.*torch\.onnx\.export"):
+        sf.calibrate(torch.nn.Linear(64, 2), X, output)
+
+
 def test_an_open_hdf5_file_is_asked_for_by_its_path(tmp_path, output):
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file["x"] = X

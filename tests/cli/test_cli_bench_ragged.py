@@ -215,6 +215,11 @@ def test_a_mask_in_the_data_is_padded_with_its_ids(run, tmp_path):
         np.testing.assert_array_equal(got["attention_mask"], got["input_ids"] != 0)
 
 
+def test_a_range_of_batch_sizes_is_refused_as_it_is_without_data(run):
+    with pytest.raises(ValueError, match=r"the batch size cannot vary.*--batch-size 1,8,32"):
+        run(encoder(), dims={"batch": sf.Integers(1, 2)})
+
+
 def test_what_cannot_be_padded_is_refused(run, data, tmp_path):
     with pytest.raises(ValueError, match=r"a row is \[None\] and input 'input_ids' is \[batch\]"):
         run(model("int64[batch] input_ids"))

@@ -56,6 +56,7 @@ NAN, INF = float("nan"), float("inf")
         (lambda: Random({1: Field(1)}), TypeError, "name must be a string"),
         (lambda: Random({"x": Field(2**20)}, 2**50), ValueError, "end of the stream of field 'x'"),
         (lambda: Feed({"x": Field(1)}), TypeError, r"Random\(fields\)"),
+        (lambda: Feed("rows.csv"), TypeError, r"sf\.open\(path\) for a file"),
         (lambda: Feed(SOURCE, 2**50), MemoryError, r"24 PiB.*'image'.*smaller batch"),
         (lambda: Feed(SOURCE, 0), ValueError, "batch_size must be at least 1, not 0"),
         (lambda: Feed(SOURCE, seed=-1), ValueError, "seed must be at least 0"),

@@ -268,6 +268,8 @@ def test_a_feed_that_cannot_be_right_is_refused(options, error, message):
     ("options", "message"),
     [
         ({"value": "pad"}, "value must be a number"),
+        ({"value": 10**400}, "too large for any dtype"),
+        ({"value": -(10**5000)}, "too large for any dtype"),
         ({"length": 0}, "Pad's length"),
         ({"multiple": 0}, "Pad's multiple"),
         ({"length": 12, "multiple": 8}, "not a multiple of 8"),

@@ -229,7 +229,7 @@ def _setup(report: Json) -> Iterator[tuple[str, str]]:
     yield (
         "INT8 layers",
         f"{len(report['layers'])}, with {_share(report['int8_share'])} of the multiply-adds; "
-        f"{len(report['smoothed'])} smoothed, {len(report['bias_corrected'])} biases corrected",
+        f"{len(report['smoothed'])} smoothed, {len(report['bias_corrected'])} bias-corrected",
     )
     reasons = Counter(report["float_reasons"][name] for name in report["float_layers"])
     for number, (reason, count) in enumerate(reasons.most_common()):

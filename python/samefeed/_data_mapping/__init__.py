@@ -28,7 +28,7 @@ from samefeed._data_mapping.samples import (
     find_layout,
 )
 from samefeed._dtypes import STRING, DType, field_dtype
-from samefeed._errors import unknown_name
+from samefeed._errors import name_list, unknown_name
 from samefeed._fields import Values
 from samefeed._inputs import (
     Description,
@@ -39,7 +39,7 @@ from samefeed._inputs import (
     with_rank,
 )
 from samefeed._inputs.dim_heuristics import BatchAxis, Role, roles_by_input_name
-from samefeed._inputs.varying_sizes import split_varying
+from samefeed._inputs.varying_sizes import VARYING_BATCH, split_varying
 from samefeed._models import ModelLike, batch_axes, declared_inputs, describe
 from samefeed._sources import Source, Spec, storage_of
 from samefeed._sources.computed import Compute, Computed
@@ -170,6 +170,8 @@ def fit_data(
         for source in declared
     ]
     inputs, batch = batch_axes(model, inputs, request)
+    if any(dim.name == batch.first for dim in ranges):
+        raise ValueError(VARYING_BATCH)
     taking = {source: matches[source.name].field for source in inputs if source.name in matches}
     found = (_uneven(data, *each, batch, request, pad, style) for each in taking.items())
     widths = find_widths([field for field in found if field is not None], request, ranges)
@@ -334,10 +336,22 @@ def match_fields(
     if not matches:
         raise ValueError(
             f"no input takes anything from the data: the model's inputs are {inputs}, and "
-            f"the data's fields are {fields}; pair them with --field INPUT=NAME "
-            "(fields={INPUT: NAME} in Python)"
+            f"the data's fields are [{name_list(fields)}]; {_how_to_match(declared, rows)}"
         )
     return matches
+
+
+def _how_to_match(declared: Sequence[ModelInput], rows: RowShapes) -> str:
+    """No pairing helps where a table has a column for each feature of one input."""
+    sample = (declared[0].dims or ())[1:]
+    if len(declared) == len(sample) == 1 and all(row == () for row in rows.values()):
+        (width,) = sample
+        if isinstance(width, int) and 1 < width <= len(rows):
+            return (
+                f"each column is a field of its own, so join the {width} features into one array, "
+                "as frame[columns].to_numpy() does, and give that or its .npy file"
+            )
+    return "pair them with --field INPUT=NAME (fields={INPUT: NAME} in Python)"
 
 
 def _shaped_like(input: ModelInput, rows: RowShapes) -> list[str]:

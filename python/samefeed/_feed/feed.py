@@ -121,7 +121,8 @@ class Feed(_Dataset):
     ) -> None:
         if not isinstance(source, Source):
             raise TypeError(
-                f"source must be Random(fields), Arrays or open(), not a {type(source).__name__}"
+                f"source must be Random(fields), Arrays or open(), not a {type(source).__name__}; "
+                "use sf.Arrays((x, y)) for arrays or tensors, and sf.open(path) for a file"
             )
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a batch, not {transform!r:.80}")

@@ -32,6 +32,11 @@ from samefeed._inputs import Description, InputRequest
 from samefeed._inputs.value_choice import MAX_SHAPE_TENSOR
 from samefeed._text import dims_text
 
+VARYING_BATCH = (
+    "the batch size cannot vary from step to step; give its dimension one size, or sweep several, "
+    "as in --batch-size 1,8,32"
+)
+
 Described = tuple[Description, list[str]]  # with its warnings
 _DescribeAt = Callable[[Sizes, Mapping[str, Values]], Described]
 
@@ -68,10 +73,7 @@ def follow_dims(
     results = [largest, *(describe_at(sizes, {}) for sizes in probes.sizes[1:])]
     top, found = largest[0], [description for description, _ in results]
     if any(each.batch_size != top.batch_size for each in found):
-        raise ValueError(
-            "the batch size cannot vary from step to step; give its dimension one size, or sweep "
-            "several, as in --batch-size 1,8,32"
-        )
+        raise ValueError(VARYING_BATCH)
     warned = (
         [f"at {dims_text(sizes)}, {each}" for each in warnings]
         for sizes, (_, warnings) in zip(probes.sizes, results, strict=True)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from samefeed._dtypes import from_onnx
-from samefeed._extras import require
+from samefeed._extras import is_instance, require
 from samefeed._formats.unsupported import wrapper
 from samefeed._inputs import InputDim, ModelInput, Unnamed, refuse_input
 from samefeed._onnx.graph import DeclaredDims, ModelGraph, declared_dims, unwrap_optional
@@ -80,6 +80,11 @@ def read_model(model: object) -> ModelProto:
         if not proto.HasField("graph"):
             raise ValueError("the ModelProto has no graph")
         return proto
+    if is_instance(model, "torch.nn", "Module"):
+        raise TypeError(
+            f"{type(model).__name__} is a torch module, which declares no inputs; export it first, "
+            "with torch.onnx.export or, except for calibration, torch.export.export"
+        )
     raise TypeError(
         "model must be a path, bytes, an onnx.ModelProto or an onnxruntime.InferenceSession, "
         f"not {type(model).__name__}"

@@ -44,6 +44,10 @@ class Pad(RaggedOp):
         value = self.value.item() if isinstance(self.value, np.generic) else self.value
         if not isinstance(value, Real):
             raise TypeError(f"Pad's value must be a number, not {value!r:.80}")
+        try:
+            float(value)
+        except OverflowError:
+            raise ValueError("Pad's value is too large for any dtype") from None
         multiple = whole_number("Pad's multiple", self.multiple, 1, bits=40)
         length = None if self.length is None else whole_number("Pad's length", self.length, 1, 40)
         if length is not None and length % multiple:
