@@ -60,6 +60,15 @@ def test_python_snippets(page, folder):
     assert run_python(page, given if page == "docs/distributed.md" else {})
 
 
+def test_the_training_guide_resumes_exactly(folder):
+    """The second run starts from the first's last checkpoint, which is in mid-epoch."""
+    first, second = {}, {}
+    run_python("docs/start-training.md", first)
+    run_python("docs/start-training.md", second)
+    assert 0 <= second["step"] < first["step"]
+    assert torch.equal(second["model"].weight, first["model"].weight)
+
+
 def run_command(program, *words):
     if program == "samefeed":
         return main(words)
