@@ -34,6 +34,8 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri.startswith("source/"):
         return markdown
+    # GitHub needs a table's pipes escaped even in code, where MkDocs would show the backslash.
+    markdown = re.sub(r"`[^`\n]+`", lambda code: code[0].replace("\\|", "|"), markdown)
     return OUTSIDE_LINK.sub(r"](source/\1.md)", markdown)
 
 
