@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,6 +21,10 @@ def take_epoch(x, y, generator, take):
         yield take(x, rows, axis=0), take(y, rows)
 
 
+def take_method(data, rows, **options):
+    return data.take(rows, **options)
+
+
 def test_shuffled_epoch(compare, one_thread, isa):
     x, y = table()
     generator = np.random.default_rng(0)
@@ -30,10 +35,56 @@ def test_shuffled_epoch(compare, one_thread, isa):
         "np.take": lambda: drain(take_epoch(x, y, generator, np.take)),
         "ndarray.take": lambda: drain(take_epoch(x, y, generator, np.ndarray.take)),
     }
-    targets = {"torch's DataLoader": 90, "np.take": 1.5}
+    targets = {"torch's DataLoader": 90, "np.take": 1.5, "ndarray.take": 1.7}
     compare(
         f"Shuffled epoch of 200,000 x 64 float32, {isa}", shuffled_epoch((x, y)), peers, targets
     )
+
+
+FRAME_SOURCES = {
+    "as one field": lambda frame, y: (frame, y),
+    "as one field that pandas holds in one block": lambda frame, y: (frame.copy(), y),
+    "as a field for each column": lambda frame, y: frame.assign(label=y),
+}
+
+
+@pytest.mark.parametrize("way", FRAME_SOURCES)
+def test_data_frame(compare, one_thread, way):
+    """Where its columns are read in place, a row lies in 40 cache lines and not in three."""
+    x, y = table()
+    x = x[:, :40].copy()
+    frame = pd.concat([pd.Series(column, name=f"x{i}") for i, column in enumerate(x.T)], axis=1)
+    generator, block = np.random.default_rng(0), frame.copy()
+    peers = {
+        "one array": shuffled_epoch((x, y)),
+        "DataFrame.take": lambda: drain(take_epoch(block, y, generator, take_method)),
+    }
+    ours = shuffled_epoch(FRAME_SOURCES[way](frame, y))
+    targets = {"one array": 0.5} if way == "as one field" else {}
+    compare(f"Shuffled epoch of a DataFrame of 40 columns, {way}", ours, peers, targets)
+
+
+VIEWS = {
+    "NHWC seen as NCHW": ((224, 224, 3), lambda x: x.transpose(0, 3, 1, 2)),
+    "NCHW seen as NHWC": ((3, 224, 224), lambda x: x.transpose(0, 2, 3, 1)),
+    "a crop": ((256, 256, 3), lambda x: x[:, 16:240, 16:240]),
+}
+
+
+@pytest.mark.parametrize("seen", VIEWS)
+def test_strided_view(compare, one_thread, isa, seen):
+    shape, view_of = VIEWS[seen]
+    view, batch = view_of(np.ones((512, *shape), np.uint8)), 32
+    feed = sf.Feed(sf.Arrays({"x": view}), batch, order="shuffle", dtypes={"x": "float32"})
+    out, generator = np.empty(view[:batch].shape, np.float32), np.random.default_rng(0)
+
+    def with_numpy():
+        for rows in generator.permutation(len(view)).reshape(-1, batch):
+            view[rows].astype(np.float32, order="C")
+
+    peers = {"NumPy": with_numpy, "filling the output": lambda: [out.fill(1) for _ in range(16)]}
+    title = f"Shuffled epoch of 512 images, uint8 to float32, {seen}, {isa}"
+    compare(title, lambda: drain(feed), peers, {"filling the output": 0.5})
 
 
 def test_long_rows(compare, one_thread):

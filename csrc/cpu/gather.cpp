@@ -18,10 +18,14 @@ constexpr size_t kLinesAhead = 48;
 constexpr size_t kLinesOfRow = 8;
 // Converting a row this short is over before it has, so the next is fetched whole meanwhile.
 constexpr size_t kFetchedRowBytes = 4096;
+// From here on a strided row is worth calls of its own.
+constexpr size_t kMinStridedElements = 32;
+
+constexpr bool is_word(size_t bytes) { return bytes <= 8 && (bytes & (bytes - 1)) == 0; }
 
 // Shuffled rows miss the cache, so later ones are fetched while earlier ones are copied.
 template <class Copy>
-SF_INLINE void for_rows(const Column& column, const uint64_t* rows, size_t count, size_t offset,
+SF_INLINE void for_rows(const Column& column, const uint64_t* rows, size_t count, int64_t offset,
                         size_t bytes, Copy&& copy) {
   const char* const data = column.data + offset;
   const int64_t stride = column.row_stride;
@@ -74,8 +78,10 @@ void copy_rows(const Column& column, const uint64_t* rows, size_t count, size_t 
 }
 
 // Element by element, with the rows innermost: in Fortran order they are the near neighbours.
-void copy_strided(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
-                  uint64_t elements, char* out) {
+void copy_across_rows(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
+                      uint64_t elements, char* out) {
+  const char* starts[kRowChunk];
+  for (size_t i = 0; i < count; ++i) starts[i] = column.row(rows[i]);
   const auto copy = [&](size_t item_bytes) SF_LAMBDA {
     const Axis inner = column.axes[0];
     int64_t offset = 0;
@@ -85,14 +91,43 @@ void copy_strided(const Column& column, const uint64_t* rows, size_t count, uint
         left_in_line = inner.size - (first + e) % inner.size;
       }
       for (size_t i = 0; i < count; ++i) {
-        memcpy(out + (i * elements + e) * item_bytes, column.row(rows[i]) + offset, item_bytes);
+        memcpy(out + (i * elements + e) * item_bytes, starts[i] + offset, item_bytes);
       }
       offset += inner.stride;
     }
   };
-  const unsigned width = column.item_bytes;
-  if (width > 8 || (width & (width - 1))) return copy(width);
-  visit_width(width, [&](auto format) { copy(sizeof(typename decltype(format)::Bits)); });
+  if (!is_word(column.item_bytes)) return copy(column.item_bytes);
+  visit_width(column.item_bytes,
+              [&](auto format) { copy(sizeof(typename decltype(format)::Bits)); });
+}
+
+// Of one row, as many whole lines at a time as its two innermost axes hold.
+void copy_lines(const Column& column, const char* row, uint64_t first, uint64_t elements,
+                char* out) {
+  const Axis inner = column.axes[0], outer = column.rank > 1 ? column.axes[1] : Axis{1, 0};
+  for (const uint64_t end = first + elements; first < end;) {
+    const uint64_t length = smaller(inner.size - first % inner.size, end - first);
+    const uint64_t lines_left = outer.size - first / inner.size % outer.size;
+    const uint64_t lines = length < inner.size ? 1 : smaller((end - first) / length, lines_left);
+    kernels().strided(column.item_bytes, {row + column.element_offset(first), out, lines, length,
+                                          outer.stride, inner.stride});
+    first += lines * length;
+    out += lines * length * column.item_bytes;
+  }
+}
+
+void copy_strided(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
+                  uint64_t elements, char* out) {
+  const auto is_near = [](const Axis& axis) { return size_t(std::abs(axis.stride)) < kCacheLine; };
+  const bool shares_lines = std::any_of(column.axes, column.axes + column.rank, is_near);
+  if (!shares_lines || elements < kMinStridedElements || !is_word(column.item_bytes)) {
+    return copy_across_rows(column, rows, count, first, elements, out);
+  }
+  const size_t bytes = elements * column.item_bytes;
+  const int64_t offset = column.element_offset(first);
+  for_rows(column, rows, count, offset, bytes, [&](size_t i, const char* at) SF_LAMBDA {
+    copy_lines(column, at - offset, first, elements, out + i * bytes);
+  });
 }
 
 void swap_byte_order(char* data, size_t bytes, size_t unit) {

@@ -42,6 +42,16 @@ struct PixelLines {
   bool mirrored;
 };
 
+// `lines` lines of `length` elements, to be written end to end. Strides are in bytes.
+struct StridedLines {
+  const char* from;
+  char* out;
+  size_t lines, length;
+  int64_t line_stride, stride;
+
+  SF_INLINE const char* line(size_t y) const { return from + int64_t(y) * line_stride; }
+};
+
 struct Kernels {
   const char* name;
   // Writes `count` blocks, rounded up to whole vectors. They must not cross a multiple of 2^32.
@@ -54,6 +64,8 @@ struct Kernels {
   // Replaces each index by its image. There are at most `kRowChunk`.
   void (*permute)(const Permutation&, uint32_t tweak, uint64_t* indices, size_t count);
   void (*pixels)(const PixelGroup&, const PixelLines&);
+  // For elements of 1, 2, 4 or 8 bytes.
+  void (*strided)(unsigned item_bytes, const StridedLines&);
 };
 
 extern const Kernels kScalar, kAvx2, kAvx512, kNeon;

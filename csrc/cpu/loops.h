@@ -11,6 +11,7 @@
 #include "cpu/kernels.h"
 #include "cpu/pixels.h"
 #include "cpu/sampling.h"
+#include "cpu/strided.h"
 
 namespace samefeed::cpu {
 namespace {  // every instruction set keeps its own copy
@@ -85,7 +86,7 @@ template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
   return {
       name,         philox_loop<Isa>, sample_loop<Isa>, sample_columns_loop<Isa>, convert_loop<Isa>,
-      permute_loop, pixels_loop};
+      permute_loop, pixels_loop,      strided_loop};
 }
 
 }  // namespace

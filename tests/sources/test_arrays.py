@@ -53,6 +53,33 @@ def test_rows_of_every_size(width, threads):
         check(array, len(array) - 3, order=order)
 
 
+PICTURE_VIEWS = {
+    "planar": lambda x: x.transpose(0, 3, 1, 2),
+    "planar and reversed": lambda x: x[..., ::-1].transpose(0, 3, 1, 2),
+    "planar and cropped": lambda x: x[:, 1:-2, 3:].transpose(0, 3, 1, 2),
+    "interleaved": lambda x: x.transpose(0, 3, 1, 2).copy().transpose(0, 2, 3, 1),
+    "mirrored": lambda x: x[:, :, ::-1],
+    "cropped": lambda x: x[:, 2:, :-3],
+    "on its side": lambda x: x[..., 0].copy().transpose(0, 2, 1),
+    "every axis reversed": lambda x: x.transpose(0, 3, 2, 1),
+}
+
+
+@pytest.mark.isa
+@pytest.mark.parametrize("view", PICTURE_VIEWS)
+@pytest.mark.parametrize("dtype", ["u1", "<i2", ">u2", "f4", "i8"])
+def test_views_of_pictures(view, dtype, each_isa, threads):
+    """The larger ones are cut within a line, by the staging and among the threads."""
+    threads(3)
+    generator = np.random.default_rng(0)
+    shapes = [(5, 9, 37, channels) for channels in range(1, 6)] + [(3, 131, 151, 3)]
+    arrays = [PICTURE_VIEWS[view](generator.integers(0, 256, s).astype(dtype)) for s in shapes]
+    for _ in each_isa():
+        for array in arrays:
+            check(array, 3, order="shuffle")
+            check(array, 3, dtypes={"x": "float32"})
+
+
 @pytest.mark.parametrize("shape", [(70_000, 5), (9, 70_001), (40, 70, 71)])
 @pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, lambda a: a.astype(">f4")])
 @pytest.mark.parametrize("order", ["sequential", "shuffle"])
@@ -79,6 +106,20 @@ def test_tensors_frames_lists_and_dlpack():
     columns = sf.Feed(sf.Arrays(frame), 2)[1]
     assert {name: a.tolist() for name, a in columns.items()} == {"a": [4, 6], "b": [5, 7]}
     assert sf.Feed(sf.Arrays(frame["b"]), 2)[0].tolist() == [1, 3]
+
+
+def test_a_frame_that_must_be_copied_is_copied_in_row_order():
+    frame = pd.DataFrame({"a": np.arange(6, dtype="f4"), "b": np.arange(6, dtype="i2") * 2})
+    batch = sf.Feed(sf.Arrays((frame,)), 3, copy=False)[1][0]
+    assert batch.tolist() == [[3, 6], [4, 8], [5, 10]]
+    assert not batch.flags.owndata  # only rows in C order can be handed out as views
+
+
+def test_a_frame_of_one_block_is_read_where_it_lies():
+    columns = np.zeros((2, 4))
+    feed = sf.Feed(sf.Arrays((pd.DataFrame(columns.T, copy=False),)), 4)
+    columns[1, 2] = 7
+    assert feed[0][0][2].tolist() == [0, 7]
 
 
 def test_a_memory_map_pickles_as_its_path(tmp_path):

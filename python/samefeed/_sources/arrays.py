@@ -172,7 +172,7 @@ def as_array(name: Name, given: Any, ragged: bool = False) -> Any:
     if is_instance(given, "torch", "Tensor"):
         return given.detach().resolve_conj().resolve_neg()
     if is_instance(given, "pandas", "DataFrame") or is_instance(given, "pandas", "Series"):
-        given = _from_pandas(name, given)
+        given = _in_row_order(_from_pandas(name, given), given)
     elif _is_arrow(given):
         from samefeed._sources.tables import one_array
 
@@ -208,6 +208,16 @@ def _from_pandas(name: Name, given: Any) -> Any:
                 "as an array of its own"
             )
     return array
+
+
+def _in_row_order(array: Any, frame: Any) -> Any:
+    """pandas joins columns in Fortran order, where a row's elements each cost a cache miss.
+
+    An array that is the frame's own memory stays where it lies.
+    """
+    if array.ndim == 1 or not array.size or np.may_share_memory(array, frame.iloc[:, 0].to_numpy()):
+        return array
+    return np.ascontiguousarray(array)
 
 
 def as_column(name: Name, given: Any) -> Column:
