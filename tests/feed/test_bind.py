@@ -34,6 +34,22 @@ def test_each_step_keeps_its_own_outputs(session, copy):
     assert feed.epoch == 1
 
 
+@pytest.mark.parametrize(
+    ("dtype", "onnx_name"),
+    [("uint16", "uint16"), ("float16", "float16"), ("bfloat16", "bfloat16"), ("int64", "int64")],
+)
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1), (0,)])
+def test_a_binding_keeps_its_batch_after_the_feed(dtype, onnx_name, shape):
+    text = f'<ir_version: 8, opset_import: ["": 17]> g ({onnx_name}[] x) => (float[] y) '
+    model = onnx.parser.parse_model(text + "{y = Cast<to = 1>(x)}")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    source = sf.Random({"x": sf.Field(shape, dtype, sf.Integers(0, 99))}, 9)
+    bindings = list(sf.Feed(source, 4).bind(session))
+    for binding, batch in zip(bindings, sf.Feed(source, 4), strict=True):
+        session.run_with_iobinding(binding)
+        assert binding.copy_outputs_to_cpu()[0].tolist() == batch["x"].astype("f4").tolist()
+
+
 def test_a_feed_that_does_not_fit_is_refused(session):
     with pytest.raises(ValueError, match=r"input 'keep'.*did you mean 'kept'"):
         sf.Feed(sf.Arrays({"x": DATA["x"], "kept": DATA["keep"]})).bind(session)

@@ -9,6 +9,7 @@ from typing import Any
 from samefeed._device import CPU, Device, StreamRef
 from samefeed._dtypes import STRING, Shape
 from samefeed._errors import unknown_name
+from samefeed._extras import require
 from samefeed._feed.batcher import Batch, Batcher
 from samefeed._feed.capture import full_slot
 from samefeed._feed.outputs import shared_stream
@@ -16,7 +17,7 @@ from samefeed._feed.pipeline import Pipeline
 from samefeed._sources import Name, Slot, Spec
 from samefeed._sources.reader import require_fixed_shapes
 from samefeed._targets import view_of
-from samefeed._targets.ort import OrtTarget
+from samefeed._targets.ort import C_MODULE, OrtCTarget, OrtTarget
 
 # A GPU provider, and its option that replays a CUDA graph.
 GRAPH_OPTIONS = {
@@ -33,7 +34,10 @@ def binder(session: Any, pipeline: Pipeline) -> Callable[[Iterable[Slot]], Itera
         raise ValueError("bind cannot apply a transform; loop over the feed and call run()")
     device, order = pipeline.device, pipeline.schedule.native
     taken = session_inputs(session, pipeline.all_specs, device)
-    fixed = device != CPU and replays_graph(session)
+    if device == CPU:
+        batcher = Batcher(pipeline.storage, taken, order, OrtCTarget(CPU), pipeline.copy)
+        return partial(_host_bindings, session, batcher)
+    fixed = replays_graph(session)
     target = _target(session, taken, device, pipeline.target.given_stream, fixed)
     batcher = Batcher(pipeline.storage, taken, order, target, copy=fixed or pipeline.copy)
     if fixed:
@@ -46,8 +50,6 @@ def _target(
     session: Any, specs: Mapping[Name, Spec], device: Device, stream: StreamRef | None, fixed: bool
 ) -> OrtTarget:
     """One that does not wait, if the session reads every input on the stream that makes it."""
-    if device == CPU:
-        return OrtTarget(CPU)
     theirs = session_stream(session)
     if stream is None and theirs is not None:
         stream = StreamRef(theirs, session)
@@ -161,6 +163,23 @@ def bound(session: Any, batch: Batch, device: Device) -> Any:
         place = device if is_numeric(node) else CPU
         binding.bind_output(node.name, place.kind, place.index)
     return binding
+
+
+def _host_bindings(session: Any, batcher: Batcher, slots: Iterable[Slot]) -> Iterator[Any]:
+    """`fresh_bindings` through the C classes, whose wrappers take as long as a small model runs."""
+    outputs, device = [node.name for node in session.get_outputs()], require(C_MODULE).OrtDevice
+    host = device(device.cpu(), device.default_memory(), 0)
+
+    def bind(batch: Batch) -> Any:
+        binding = session.io_binding()
+        native = binding._iobinding
+        for name, value in batch.items():
+            native.bind_ortvalue_input(name, value)
+        for name in outputs:
+            native.bind_output(name, host)
+        return binding
+
+    return map(bind, batcher.make_all(slots))
 
 
 def fresh_bindings(session: Any, batcher: Batcher, slots: Iterable[Slot]) -> Iterator[Any]:
