@@ -25,9 +25,13 @@ def images(dtype, values=None):
     return next_batch(sf.Random({"x": sf.Field(IMAGES[1:], dtype, values)}), IMAGES[0])
 
 
-def tokens():
+def token_source():
     ids = sf.Field((128,), "int64", sf.Integers(0, VOCABULARY - 1))
-    return next_batch(sf.Random(dict.fromkeys(TOKEN_INPUTS, ids)), 1)
+    return sf.Random(dict.fromkeys(TOKEN_INPUTS, ids))
+
+
+def tokens():
+    return next_batch(token_source(), 1)
 
 
 def polygraphy_images(dtype, val_range=None):

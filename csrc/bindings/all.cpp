@@ -7,3 +7,4 @@
 #include "bindings/orders.cpp"
 #include "bindings/plans.cpp"
 #include "bindings/ragged.cpp"
+#include "bindings/refill.cpp"

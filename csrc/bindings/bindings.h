@@ -36,5 +36,6 @@ void bind_images(py::module_& module);
 void bind_orders(py::module_& module);
 void bind_plans(py::module_& module);
 void bind_ragged(py::module_& module);
+void bind_refills(py::module_& module);
 
 }  // namespace samefeed::bindings

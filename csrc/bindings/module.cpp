@@ -52,4 +52,5 @@ PYBIND11_MODULE(_core, module) {
   bind_plans(module);
   bind_ragged(module);
   bind_images(module);
+  bind_refills(module);
 }

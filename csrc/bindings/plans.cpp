@@ -93,21 +93,6 @@ py::array_t<uint64_t> locate(const Plan& plan, const py::tuple& slot) {
   return found;
 }
 
-void run(const Plan& plan, const Slot& slot, void* const* outputs, cuda::Stream stream) {
-  size_t bytes = 0;
-  for (size_t f = 0; f < plan.size(); ++f) bytes += plan.output_bytes(f, slot.count);
-  const bool on_host = plan.device() == nullptr;
-  if (on_host && bytes < kGilBytes) return plan.run(slot, outputs, stream);
-  WithoutGil released;
-  if (!on_host || bytes <= Plan::kSliceBytes) return plan.run(slot, outputs, stream);
-  auto looked = std::chrono::steady_clock::now();
-  plan.run_in_slices(slot, outputs, [&] {
-    if (std::chrono::steady_clock::now() - looked < kSignalPeriod) return;
-    released.check_signals();
-    looked = std::chrono::steady_clock::now();
-  });
-}
-
 // A host plan that allocates its own NumPy arrays, so that a batch is one call from Python.
 class ArrayMaker {
  public:
@@ -133,7 +118,7 @@ class ArrayMaker {
       pointers[f] = py::detail::array_proxy(array.ptr())->data;
       batch[outputs_[f].name] = array;
     }
-    run(plan_, slot, pointers.data(), 0);
+    run_plan(plan_, slot, pointers.data(), 0);
     return batch;
   }
 
@@ -192,6 +177,21 @@ std::vector<ColumnSegment> to_segments(const std::vector<SegmentTuple>& leaves, 
   return segments;
 }
 
+void run_plan(const Plan& plan, const Slot& slot, void* const* outputs, cuda::Stream stream) {
+  size_t bytes = 0;
+  for (size_t f = 0; f < plan.size(); ++f) bytes += plan.output_bytes(f, slot.count);
+  const bool on_host = plan.device() == nullptr;
+  if (on_host && bytes < kGilBytes) return plan.run(slot, outputs, stream);
+  WithoutGil released;
+  if (!on_host || bytes <= Plan::kSliceBytes) return plan.run(slot, outputs, stream);
+  auto looked = std::chrono::steady_clock::now();
+  plan.run_in_slices(slot, outputs, [&] {
+    if (std::chrono::steady_clock::now() - looked < kSignalPeriod) return;
+    released.check_signals();
+    looked = std::chrono::steady_clock::now();
+  });
+}
+
 // Through NumPy's C API: py::array's constructor would add half again to a small batch's cost.
 py::object new_array(const py::dtype& dtype, const std::vector<Py_intptr_t>& shape, size_t bytes) {
   const auto& numpy = py::detail::npy_api::get();
@@ -235,7 +235,7 @@ void bind_plans(py::module_& module) {
       .def("run",
            [](const Plan& plan, const py::tuple& slot, const std::vector<uintptr_t>& outputs,
               cuda::Stream stream) {
-             run(plan, to_slot(slot), to_pointers(plan, outputs).data(), stream);
+             run_plan(plan, to_slot(slot), to_pointers(plan, outputs).data(), stream);
            })
       .def("record",
            [](const Plan& plan, const py::tuple& next, const std::array<uint64_t, 4>& pace,

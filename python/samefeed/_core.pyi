@@ -166,6 +166,32 @@ class Plan:
         self, slot: _Slot, pace: tuple[int, int, int, int], outputs: Sequence[int], stream: int, /
     ) -> Replay: ...
 
+class Refill:
+    def __init__(
+        self,
+        plan: Plan,
+        fields: Sequence[tuple[Any, np.dtype[Any], object, Sequence[int], bool]],
+        sources: Sequence[_Pair],
+        shortcut_for: Callable[[type], object],
+        device: object,
+        stream: int | None,
+        /,
+    ) -> None: ...
+    def run(self, slot: _Slot, out: object, /) -> dict[Any, Any] | None: ...
+
+def plain_array_address(tensor: object, /) -> int: ...
+def fill(
+    recipe: Recipe,
+    stream_id: int,
+    seed: int,
+    start: int,
+    count: int,
+    pointer: int,
+    stream: int,
+    gpu: Gpu | None,
+    /,
+) -> None: ...
+
 class ImagePlan(Plan):
     def __init__(self, order: Order, gpu: Gpu | None, /) -> None: ...
     def add_image(

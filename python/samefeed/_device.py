@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral
 from typing import Any
 
@@ -40,6 +41,12 @@ class Device:
 CPU = Device("cpu")
 
 
+@cache
+def cuda_device(index: int) -> Device:
+    """Always the same object, which is quicker to find than to build."""
+    return Device("cuda", index)
+
+
 def parse_device(device: Any, current: int | None = None) -> Device:
     """From "cpu", "cuda", "cuda:1", or a torch, CuPy or ONNX Runtime device.
 
@@ -48,7 +55,7 @@ def parse_device(device: Any, current: int | None = None) -> Device:
     match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d{1,4}))?", _spelling(device))
     if match is None:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    return Device("cuda", int(match[2] or current or 0)) if match[1] else CPU
+    return cuda_device(int(match[2] or current or 0)) if match[1] else CPU
 
 
 def _spelling(device: Any) -> str:
@@ -143,6 +150,6 @@ def hold(work: _core.Launches | _core.Replay, memory: object) -> None:
 
 def release_finished() -> None:
     """Every call that uses a device starts with this. It never waits."""
-    for work in list(_held):  # a finalizer may add to it meanwhile
+    for work in list(_held) if _held else ():  # a finalizer may add to it meanwhile
         if work.done:
             _held.pop(work, None)

@@ -154,8 +154,14 @@ def largest(dtype: DType) -> float:
     return float(_float_info(dtype).max)
 
 
+@cache
+def _overflow_margin(name: str) -> tuple[float, float]:
+    """A float dtype's largest value, and half of the step after it."""
+    info = _float_info(DTYPES[name])
+    return float(info.max), 2.0 ** (int(info.maxexp) - 2 - int(info.nmant))
+
+
 def holds_magnitude(dtype: DType, magnitude: float) -> bool:
     """Whether `magnitude` rounds to one of a float dtype's finite values."""
-    info = _float_info(dtype)
-    half_step = 2.0 ** (int(info.maxexp) - 2 - int(info.nmant))
-    return magnitude - largest(dtype) < half_step
+    most, half_step = _overflow_margin(dtype.name)
+    return magnitude - most < half_step

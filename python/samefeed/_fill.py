@@ -1,13 +1,15 @@
 """`fill`: a stretch of one field's stream, written into the caller's tensor."""
 
+from math import prod
 from typing import Any, TypeVar
 
+from samefeed import _core
 from samefeed._device import parse_device, parse_stream, release_finished, stream_handle
 from samefeed._errors import whole_number
 from samefeed._feed.outputs import writable_view, writing
-from samefeed._fields import STREAM_ELEMENTS, Values, checked_values, stream_id, values_recipe
+from samefeed._fields import STREAM_ELEMENTS, Values, repeated_recipe, stream_id
 from samefeed._machine import apply_environment
-from samefeed._sources.subset import in_order
+from samefeed._targets import shortcut_for
 
 _Tensor = TypeVar("_Tensor")
 
@@ -39,24 +41,34 @@ def fill(
     """
     apply_environment()
     release_finished()
-    view = writable_view(out, "out", None if stream is None else stream_handle(stream))
+    kind: type = type(out)
+    output_of, note_written = shortcut_for(kind)
+    view = None  # may hold a DLPack capsule, which must outlast the write
+    if (output := output_of(out)) is None:
+        view = writable_view(out, "out", None if stream is None else stream_handle(stream))
+        output = view.output
+    pointer, shape, dtype, place, own_stream = output
     if device is not None:
-        wanted = parse_device(device, view.device.index)
+        wanted = parse_device(device, place.index)
         wanted.check()
-        if wanted != view.device:
-            raise ValueError(f"out is on {view.device}, but device is {wanted}; move it there")
-    given = parse_stream(stream, view.device)
-    if view.dtype.code is None:
-        raise TypeError(f"out has dtype {view.dtype.name}; use a bool, integer or float tensor")
-    recipe = values_recipe(checked_values(values), view.dtype, view.shape)
-    start = whole_number("start", start, bits=64)
-    if start + view.size > STREAM_ELEMENTS:
+        if wanted != place:
+            raise ValueError(f"out is on {place}, but device is {wanted}; move it there")
+    given = None if stream is None else parse_stream(stream, place)
+    if dtype.code is None:
+        raise TypeError(f"out has dtype {dtype.name}; use a bool, integer or float tensor")
+    recipe, size = repeated_recipe(values, dtype, shape), prod(shape)
+    start, seed = whole_number("start", start, 0, 64), whole_number("the seed", seed, 0, 64)
+    if start + size > STREAM_ELEMENTS:
         raise ValueError(
-            f"{view.size} elements from {start} pass the end of the stream, which has 2**64"
+            f"{size} elements from {start} pass the end of the stream, which has 2**64"
         )
 
-    plan = view.device.plan(in_order(whole_number("the seed", seed, bits=64)), once=True)
-    plan.add_fill(recipe, stream_id(name), 1, True, view.dtype.number)
-    with writing([out], view.device, given.handle if given else view.stream) as handle:
-        plan.run((start, view.size, 0, 0), [view.pointer], handle)
+    work = recipe, stream_id(name), seed, start, size, pointer
+    if view is None and place.kind == "cpu":
+        _core.fill(*work, 0, None)
+        if note_written:
+            note_written((out,))
+        return out
+    with writing([out], place, given.handle if given else own_stream) as handle:
+        _core.fill(*work, handle, None if place.kind == "cpu" else place.gpu)
     return out

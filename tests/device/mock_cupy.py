@@ -16,6 +16,7 @@ class ndarray:
     def __init__(self, shape, dtype):
         self.shape, self.dtype = shape, np.dtype(dtype)
         self.strides = np.empty(shape, dtype).strides
+        self.flags = SimpleNamespace(c_contiguous=True)
         self.memory = driver.Memory(size=math.prod(shape) * self.dtype.itemsize)
         self.data, self.device = SimpleNamespace(ptr=self.memory.pointer), SimpleNamespace(id=0)
         self.allocated_for = sys.modules["cupy"].current.handle

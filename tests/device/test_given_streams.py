@@ -63,6 +63,20 @@ def test_a_frameworks_tensors_are_allocated_for_the_stream(framework):
     assert framework.current is current
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_a_frameworks_tensors_are_refilled_in_their_streams_order(framework, given, monkeypatch):
+    stream = driver.Stream()
+    feed = feed_on(stream if given else None, "cupy")
+    out = feed[0]
+    monkeypatch.setattr("samefeed._feed.outputs.view_of", None)  # the shortcut must serve
+    for step in (33, 34):
+        if not given:
+            stream = framework.current = driver.Stream()
+        feed.batch(step, out=out)
+        for name, array in out.items():
+            same_bytes(array.read_on(stream), HOST[step][name])
+
+
 def test_the_stream_lives_as_long_as_the_feed_or_a_buffer():
     stream = driver.Stream()
     feed, alive = feed_on(stream), weakref.ref(stream)

@@ -60,6 +60,16 @@ def test_the_stream_comes_from_the_public_call_if_the_quick_one_goes():
     assert _current_stream(SimpleNamespace(cuda=cuda, _C=None), 1) == 101
 
 
+def test_a_cuda_tensors_output_view_has_its_device_and_current_stream(monkeypatch):
+    class OnGpu(torch.Tensor):
+        is_cpu, is_cuda, get_device = False, True, lambda self: 1
+
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 200 + i, raising=False)
+    tensor = torch.zeros(2, 3).as_subclass(OnGpu)
+    found = TorchTarget.shortcut(torch.Tensor).output_of(tensor)
+    assert found == (tensor.data_ptr(), (2, 3), DTYPES["float32"], Device("cuda", 1), 201)
+
+
 def test_a_torch_tensor_with_no_memory_is_refused():
     class Wrapper(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *arguments: NotImplemented)

@@ -12,7 +12,7 @@ from samefeed._dtypes import STRING, Array, Shape
 from samefeed._feed.outputs import checked_outputs, shared_stream, writing
 from samefeed._feed.prefetch import prefetched
 from samefeed._sources import Name, Slot
-from samefeed._sources.reader import Launch, Specs, joined, partition
+from samefeed._sources.reader import Launch, Refill, Specs, joined, partition
 from samefeed._sources.storage import Storage
 from samefeed._targets import Target, View
 from samefeed._targets.buffer import Buffer
@@ -36,11 +36,13 @@ class Batcher:
         release_finished()
         self.device_reader = storage.reader(resident, order, self.device) if resident else None
         self._host_numbers = storage.reader(hosted, order, CPU)
+        self._host_dtypes = [(name, spec.dtype) for name, spec in hosted.items()]
         self._strings = storage.reader(strings, order, CPU)
         on_host = partition(specs, resident.__contains__)[1]
         self.host_reader = joined(on_host, [self._host_numbers, self._strings])
         # No cached_property: before Python 3.12 it has a lock, which a fork may inherit held.
         self._source_bounds: dict[tuple[int, int], Name] | None = None
+        self._refill: Refill | None = None
 
         self._views = None if copy or strings else _Views.of(storage, specs, order, target)
         if self._views is None and target.name == "numpy":  # with no call between
@@ -79,8 +81,8 @@ class Batcher:
 
     def _as_tensors(self, arrays: Batch) -> Batch:
         wrap = self.target.from_host
-        for name, spec in self._host_numbers.specs.items():
-            arrays[name] = wrap(arrays[name], spec.dtype)
+        for name, dtype in self._host_dtypes:
+            arrays[name] = wrap(arrays[name], dtype)
         return arrays
 
     def _allocate(self, shapes: Mapping[Name, Shape]) -> tuple[Batch, dict[Name, int]]:
@@ -95,21 +97,36 @@ class Batcher:
     def _in_order(self, batch: Batch) -> Batch:
         return {name: batch[name] for name in self.specs}
 
-    def checked(self, out: Any, slot: Slot, stream: int | None = None) -> dict[Name, View]:
-        """The caller's tensors, once it is sure that this slot's batch can be written into them."""
+    def _sources(self) -> dict[tuple[int, int], Name]:
+        """The bounds of the memory that batches are read from."""
         if self._source_bounds is None:
             self._source_bounds = {
                 view.bounds: name
                 for name, column in self._storage.all_columns()
                 for view in (column.view, *column.uploads.values())
             }
+        return self._source_bounds
+
+    def checked(self, out: Any, slot: Slot, stream: int | None = None) -> dict[Name, View]:
+        """The caller's tensors, once it is sure that this slot's batch can be written into them."""
         shapes = self.shapes(slot)
-        return checked_outputs(out, self.specs, shapes, self.device, self._source_bounds, stream)
+        return checked_outputs(out, self.specs, shapes, self.device, self._sources(), stream)
+
+    def _first_refill(self, slot: Slot, out: Any) -> Batch | None:
+        """Few feeds use `out=`, so its shortcut is made late, by the reader of every field."""
+        reader = self.device_reader or self._host_numbers
+        if len(reader.specs) == len(self.specs):
+            self._refill = reader.refiller(self._sources(), self._given_handle())
+        return self._refill(slot, out) if self._refill else None
+
+    def _given_handle(self) -> int | None:
+        return self.target.given_stream.handle if self.target.given_stream else None
 
     def make_into(self, slot: Slot, out: Any) -> Batch:
         """Fields that `out` leaves out get new tensors."""
-        given = self.target.given_stream
-        views = self.checked(out, slot, given.handle if given else None)
+        if refilled := (self._refill or self._first_refill)(slot, out):
+            return refilled
+        views = self.checked(out, slot, self._given_handle())
         batch = {**out, **self._write_on_device(slot, out, views)}
         if self._host_numbers.specs:
             batch |= self._write_on_host(slot, out, views)

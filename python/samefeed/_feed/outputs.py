@@ -107,5 +107,4 @@ def writing(tensors: Sequence[Any], device: Device, stream: int | None) -> Itera
         yield stream
         for other in others:
             device.gpu.order(stream, other)
-    for tensor in tensors:
-        note_written(tensor)
+    note_written(tensors)

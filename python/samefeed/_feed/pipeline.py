@@ -67,6 +67,7 @@ class Pipeline:
         self.schedule, self._even_steps = schedule, schedule.even_steps(schedule.start_of(0))
         self._step_limit = 2**64 if schedule.length is None else schedule.length
         self.make = self._finished(self.batcher.make)
+        self.make_into = self._finished(self.batcher.make_into)
         self.note_shard()
 
     def note_shard(self) -> None:
@@ -111,16 +112,13 @@ class Pipeline:
             raise IndexError(f"step {step} is outside this feed's {length} steps")
         return step % length
 
-    def make_into(self, slot: Slot, out: Any) -> Any:
-        return self._finished(lambda slot: self.batcher.make_into(slot, out))(slot)
-
-    def _finished(self, make: Callable[[Slot], Batch]) -> Callable[[Slot], Any]:
+    def _finished(self, make: Callable[..., Batch]) -> Callable[..., Any]:
         """It holds no pipeline, which as part of a cycle would keep its memory after the feed."""
         finish, seeded, schedule = self._finish, self._seeded, self.schedule
-        arranged = make if finish is None else lambda slot: finish(make(slot))
+        arranged = make if finish is None else lambda slot, *out: finish(make(slot, *out))
         if seeded is None:
             return arranged
-        return lambda slot: seeded(arranged(slot), Context(schedule, slot))
+        return lambda slot, *out: seeded(arranged(slot, *out), Context(schedule, slot))
 
     def make_all(self, slots: Iterable[Slot]) -> Iterator[Any]:
         if self._seeded is not None:

@@ -9,6 +9,7 @@ from samefeed._fields.base import (
     is_text,
     kernel_cases,
     max_integer,
+    repeated_recipe,
     values_recipe,
 )
 from samefeed._fields.dims import (
@@ -79,6 +80,7 @@ __all__ = [
     "listed_sizes",
     "max_integer",
     "parse_values",
+    "repeated_recipe",
     "size_at",
     "size_range",
     "spell_values",

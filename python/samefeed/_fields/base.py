@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from samefeed._dtypes import Array, DType, Shape, holds_magnitude, largest, whol
 from samefeed._pickling import portable
 
 DISTRIBUTIONS: dict[str, type["Values"]] = {}  # by name, as each class is defined
+_SEQUENCES = (list, tuple, range)
 _MAX_SHOWN = 16  # of a sequence's numbers, in a repr
 
 
@@ -29,6 +31,8 @@ class Values(ABC):
     _continuous: ClassVar[bool] = False
     # Whether its arguments may be arrays along the last axis. They are kept as tuples.
     _takes_columns: ClassVar[bool] = False
+    # An instance gets its own from `repeated_recipe`.
+    _latest_recipe: ClassVar[tuple[DType, Shape, _core.Recipe] | None] = None
 
     def __init_subclass__(cls) -> None:
         if "_name" in vars(cls):
@@ -37,11 +41,10 @@ class Values(ABC):
     def __post_init__(self) -> None:
         # Under flush-to-zero, Python's own arithmetic would lose denormal arguments.
         checked = _core.in_default_float_mode(self._checked_arguments)
-        for field, argument in zip(fields(self), checked, strict=True):
-            object.__setattr__(self, field.name, argument)
+        vars(self).update(zip(_argument_names(type(self)), checked, strict=True))
 
     def _arguments(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, field.name) for field in fields(self))
+        return tuple([getattr(self, name) for name in _argument_names(type(self))])
 
     def __repr__(self) -> str:
         shown = (_shown(each) for each in self._arguments() if each is not None)
@@ -116,9 +119,9 @@ class Values(ABC):
     def _per_column(self, check: Callable[[str, Any], Any]) -> tuple[Any, ...]:
         """Each argument as a checked number, or as a tuple of one for each column."""
         checked = []
-        for field, given in zip(fields(self), self._arguments(), strict=True):
-            what = f"{type(self).__name__}'s {field.name}".replace("s's", "s'")
-            if not isinstance(given, list | tuple | range) and not getattr(given, "ndim", 0):
+        for name in _argument_names(type(self)):
+            given, what = getattr(self, name), _argument_title(type(self), name)
+            if not isinstance(given, _SEQUENCES) and not getattr(given, "ndim", 0):
                 checked.append(check(what, given))
                 continue
             is_single = math.prod(getattr(given, "shape", (0,))) == 1
@@ -163,6 +166,16 @@ class Values(ABC):
             )
 
 
+@cache
+def _argument_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+@cache
+def _argument_title(kind: Any, name: str) -> str:
+    return f"{kind.__name__}'s {name}".replace("s's", "s'")
+
+
 def _shown(argument: Any) -> str:
     if not isinstance(argument, tuple | list):
         return repr(argument)
@@ -186,7 +199,7 @@ def finite_number(what: str, given: Any) -> float:
 def listed(what: str, given: Any) -> list[Any]:
     """The items of a sequence, or of any library's array. There must be one axis, not empty."""
     items = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(items, list | tuple | range):
+    if not isinstance(items, _SEQUENCES):
         raise TypeError(f"{what} must be a list or an array, not {given!r:.80}")
     if not items:
         raise ValueError(f"{what} must not be empty")
@@ -199,13 +212,16 @@ def listed(what: str, given: Any) -> list[Any]:
 
 def flattened(*arguments: Any) -> tuple[Any, ...]:
     """The numbers of arguments that are each a number, or a sequence of one for each column."""
-    return tuple(
-        n for each in arguments for n in (each if isinstance(each, tuple | list) else (each,))
-    )
+    numbers: list[Any] = []
+    for each in arguments:
+        numbers += each if isinstance(each, _SEQUENCES) else (each,)
+    return tuple(numbers)
 
 
 def column_pairs(first: Any, second: Any) -> list[tuple[Any, Any]]:
     """Two such arguments, column by column. Two numbers give one pair."""
+    if not isinstance(first, _SEQUENCES) and not isinstance(second, _SEQUENCES):
+        return [(first, second)]
     firsts, seconds = flattened(first), flattened(second)
     width = max(len(firsts), len(seconds))
     return list(
@@ -225,6 +241,16 @@ def checked_values(values: object) -> Values:
 def values_recipe(values: Values, dtype: DType, shape: Shape) -> _core.Recipe:
     """What the kernels take. Raises if the dtype or the shape cannot hold the values."""
     return _core.in_default_float_mode(lambda: values._prepare(dtype, shape))
+
+
+def repeated_recipe(values: Any, dtype: DType, shape: Shape) -> _core.Recipe:
+    """`values_recipe` for a call in a loop: the distribution keeps its latest."""
+    latest = checked_values(values)._latest_recipe
+    if latest is None or latest[0] is not dtype or latest[1] != shape:
+        shape = tuple(shape)
+        latest = dtype, shape, values_recipe(values, dtype, shape)
+        object.__setattr__(values, "_latest_recipe", latest)
+    return latest[2]
 
 
 def fits(values: Values, dtype: DType) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -105,10 +105,15 @@ def extremes(field: Field) -> list[tuple[Shape, Values]]:
 
 def stream_id(name: str) -> int:
     """The half of Philox's counter that a field's name sets."""
-    from hashlib import sha256
-
     if not isinstance(name, str):
         raise TypeError(f"a field's name must be a string, not {name!r}")
+    return _name_hash(name)
+
+
+@lru_cache(maxsize=256)
+def _name_hash(name: str) -> int:
+    from hashlib import sha256
+
     return int.from_bytes(sha256(name.encode()).digest()[:8], "little")
 
 

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samefeed import _core
-from samefeed._device import CPU, Device
+from samefeed._device import CPU, Device, release_finished
 from samefeed._dtypes import Array, DType, Shape
 from samefeed._sources.columns import copy_tensors
+from samefeed._targets import shortcut_for
 from samefeed._targets.view import array_view, dense_view
 
 Name = str | int  # the arrays of a tuple are numbered
 Outputs = Mapping[Name, int]  # the address of each field's dense tensor
 Launch = Callable[[Outputs, int], None]  # queues the writing of outputs on a stream
+# Writes a slot into tensors that plainly fit, and gives the batch; or else None.
+Refill = Callable[["Slot", Any], "dict[Name, Any] | None"]
 Pace = tuple[int, int, int, int]  # `Progress` of csrc/core/cursor.h, after its slot
 
 
@@ -89,6 +92,13 @@ class Reader(ABC):
         self.read(slot, {name: array.ctypes.data for name, array in batch.items()}, 0)
         return batch
 
+    def refiller(self, sources: Iterable[tuple[int, int]], stream: int | None) -> Refill | None:
+        """A shortcut for `out=`, if it has one. It spares the memory within the `sources` bounds.
+
+        Without `stream`, a device writes on the current stream of the tensors' framework.
+        """
+        return None
+
     def prefetch(self, slot: Slot) -> Launch:
         """On a device: does the host's share of `read` now, and returns the rest."""
         return partial(self.read, slot)
@@ -118,7 +128,7 @@ class PlanReader(Reader):
         `outputs` has the field of each of the plan's columns, where some fields have several.
         """
         self.specs, self._plan, self._kept = specs, plan, kept
-        self._check, self._slow = check, slow
+        self._device, self._check, self._slow = device, check, slow
         self._outputs = outputs or list(specs)
         self._allocate_and_run: Callable[[Slot], dict[Name, Array]] | None = None
         if device == CPU and len(self._outputs) == len(specs):
@@ -142,6 +152,23 @@ class PlanReader(Reader):
         if self._check is not None:
             self._check()
         return self._allocate_and_run(slot)
+
+    def refiller(self, sources: Iterable[tuple[int, int]], stream: int | None) -> Refill | None:
+        if len(self._outputs) != len(self.specs) or any(s.varying for s in self.specs.values()):
+            return None
+        fields = [(n, s.dtype.numpy, s.dtype, s.shape, s.batched) for n, s in self.specs.items()]
+        device, check = self._device, self._check
+        run = _core.Refill(self._plan, fields, list(sources), shortcut_for, device, stream).run
+        if device == CPU and check is None:
+            return run
+
+        def refill(slot: Slot, out: Any) -> dict[Name, Any] | None:
+            release_finished()
+            if check is not None:
+                check()
+            return run(slot, out)
+
+        return refill
 
     def record(self, slot: Slot, pace: Pace, outputs: Outputs, stream: int) -> list[_core.Replay]:
         return [self._plan.record(slot, pace, [outputs[name] for name in self._outputs], stream)]

@@ -1,11 +1,12 @@
 """Where a batch lives and whose type it has. A new framework is one file and one line here."""
 
+from functools import lru_cache
 from typing import Any
 
 from samefeed._device import Device, parse_device, parse_stream, stream_device
 from samefeed._errors import one_of
 from samefeed._machine import apply_environment
-from samefeed._targets.base import NumpyTarget, Target
+from samefeed._targets.base import NumpyTarget, Shortcut, Target
 from samefeed._targets.cupy import CupyTarget
 from samefeed._targets.jax import JaxTarget
 from samefeed._targets.ort import OrtTarget
@@ -13,7 +14,7 @@ from samefeed._targets.protocols import protocol_view
 from samefeed._targets.torch import TorchTarget
 from samefeed._targets.view import View
 
-__all__ = ["Target", "View", "empty_framework_caches", "make_target", "view_of"]
+__all__ = ["Target", "View", "empty_framework_caches", "make_target", "shortcut_for", "view_of"]
 
 _TARGETS: dict[str, type[Target]] = {
     target.name: target
@@ -40,6 +41,13 @@ def make_target(to: str, device: Any, stream: Any = None) -> Target:
 def empty_framework_caches(device: Device) -> None:
     for kind in _TARGETS.values():
         kind.empty_cache(device)
+
+
+@lru_cache(maxsize=32)
+def shortcut_for(kind: type) -> Shortcut:
+    """For tensors of this type. With most it gives nothing, and `view_of` must be asked."""
+    found = (target.shortcut(kind) for target in _TARGETS.values())
+    return next(filter(None, found), Shortcut(lambda tensor: None))
 
 
 def view_of(tensor: Any, what: str, stream: int | None = None) -> View:

@@ -1,15 +1,23 @@
 """What a target is: the framework whose tensors a batch is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from samefeed._device import Device, StreamRef
-from samefeed._dtypes import Array, DType, Shape
+from samefeed import _core
+from samefeed._device import CPU, Device, StreamRef
+from samefeed._dtypes import Array, DType, Shape, from_numpy
 from samefeed._targets.buffer import Buffer, device_buffers, host_buffer
-from samefeed._targets.view import View, array_view
+from samefeed._targets.view import OutputView, View, array_view
+
+
+class Shortcut(NamedTuple):
+    """Writes to one ordinary type of tensor without a `View`, which is most of a small call."""
+
+    output_of: Callable[[Any], OutputView | None]  # None unless surely dense and writable
+    note_written: Callable[[Iterable[Any]], None] | None = None
 
 
 class Target:
@@ -26,6 +34,11 @@ class Target:
     def view(tensor: Any) -> View | None:
         """The memory of `tensor`, if it is of this framework. Imports nothing."""
         return tensor._view() if isinstance(tensor, Buffer) else None
+
+    @staticmethod
+    def shortcut(kind: type) -> Shortcut | None:
+        """For this framework's own type of tensor, and no subclass. Imports nothing."""
+        return None
 
     @staticmethod
     def current_device() -> int:
@@ -83,8 +96,18 @@ class NumpyTarget(Target):
     def view(tensor: Any) -> View | None:
         return array_view(tensor) if isinstance(tensor, np.ndarray) else None
 
+    @staticmethod
+    def shortcut(kind: type) -> Shortcut | None:
+        return Shortcut(_output_view) if kind is np.ndarray else None
+
     def supports(self, dtype: DType) -> bool:
         return True
 
     def from_host(self, array: Array, dtype: DType) -> Any:
         return array
+
+
+def _output_view(array: Array) -> OutputView | None:
+    if (pointer := _core.plain_array_address(array)) and array.dtype.isnative:
+        return pointer, array.shape, from_numpy(array.dtype), CPU, None
+    return None

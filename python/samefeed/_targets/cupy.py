@@ -10,9 +10,9 @@ import numpy as np
 from samefeed._device import Device, StreamRef
 from samefeed._dtypes import Array, DType, Shape, from_numpy
 from samefeed._extras import is_instance, require
-from samefeed._targets.base import Target
+from samefeed._targets.base import Shortcut, Target
 from samefeed._targets.buffer import Buffer
-from samefeed._targets.view import View
+from samefeed._targets.view import OutputView, View
 
 
 class CupyTarget(Target):
@@ -39,6 +39,11 @@ class CupyTarget(Target):
         view = View(tensor, tensor.data.ptr, tensor.shape, tensor.strides, dtype, device)
         view.stream = sys.modules["cupy"].cuda.get_current_stream(device.index).ptr
         return view
+
+    @staticmethod
+    def shortcut(kind: type) -> Shortcut | None:
+        is_plain = kind is getattr(sys.modules.get("cupy"), "ndarray", None)
+        return Shortcut(_output_view) if is_plain else None
 
     @staticmethod
     def current_device() -> int:
@@ -79,3 +84,8 @@ class CupyTarget(Target):
         with self.on_stream():
             arrays = [self._cupy.empty(shape, dtype.numpy) for shape, dtype in layouts]
         return [(array, array.data.ptr) for array in arrays]
+
+
+def _output_view(array: Any) -> OutputView | None:
+    view = CupyTarget.view(array) if array.flags.c_contiguous else None
+    return view.output if view else None

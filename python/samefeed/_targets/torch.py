@@ -2,18 +2,19 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from samefeed._device import CPU, LEGACY_STREAM, Device, StreamRef
-from samefeed._dtypes import Array, DType, Shape, from_numpy, resolve
+from samefeed._device import CPU, LEGACY_STREAM, Device, StreamRef, cuda_device
+from samefeed._dtypes import DTYPES, Array, DType, Shape, from_numpy, resolve
 from samefeed._extras import is_instance, require
-from samefeed._targets.base import Target
+from samefeed._targets.base import Shortcut, Target
 from samefeed._targets.buffer import Buffer
-from samefeed._targets.view import View, byte_strides
+from samefeed._targets.view import OutputView, View, byte_strides
 
 # NumPy has these only through ml_dtypes, which torch does not know.
 _PASSED_AS = {"bfloat16": np.int16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.uint8}
@@ -53,6 +54,17 @@ class TorchTarget(Target):
             view.device = Device("cuda", tensor.device.index)
             view.stream = _current_stream(torch, view.device.index)
         return view
+
+    @staticmethod
+    def shortcut(kind: type) -> Shortcut | None:
+        torch: Any = sys.modules.get("torch")
+        if kind is not getattr(torch, "Tensor", None):
+            return None
+        # From 2.6 on one call takes them all, and passes over inference tensors by itself.
+        at_once = torch.__version__ >= "2.6"
+        return Shortcut(
+            _output_view, torch.autograd.graph.increment_version if at_once else note_written
+        )
 
     @staticmethod
     def current_device() -> int:
@@ -107,6 +119,28 @@ class TorchTarget(Target):
         )
 
 
+def _output_view(tensor: Any) -> OutputView | None:
+    try:
+        pointer, shape, dtype = tensor.data_ptr(), tensor.shape, _real_dtype(tensor.dtype)
+        is_dense = tensor.is_contiguous() and not tensor.is_neg()
+    except RuntimeError:  # it is sparse or nested
+        return None
+    if not (pointer and dtype and is_dense) or tensor.requires_grad:
+        return None
+    if tensor.is_cpu:
+        return pointer, shape, dtype, CPU, None
+    if not tensor.is_cuda:
+        return None
+    index = tensor.get_device()
+    return pointer, shape, dtype, cuda_device(index), _current_stream(sys.modules["torch"], index)
+
+
+@cache
+def _real_dtype(dtype: Any) -> DType | None:
+    name = str(dtype).removeprefix("torch.")
+    return resolve(name) if name in DTYPES else None
+
+
 def _as_torch_stream(torch: Any, stream: StreamRef, place: Any) -> Any:
     if isinstance(stream.owner, torch.cuda.Stream):
         return stream.owner
@@ -135,7 +169,8 @@ def storage_bytes(tensor: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
 
 
-def note_written(tensor: Any) -> None:
+def note_written(tensors: Iterable[Any]) -> None:
     """Lets autograd refuse a backward pass through values that were overwritten."""
-    if is_instance(tensor, "torch", "Tensor") and not tensor.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(tensor)
+    for tensor in tensors:
+        if is_instance(tensor, "torch", "Tensor") and not tensor.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)

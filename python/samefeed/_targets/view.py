@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from samefeed._device import CPU, Device
 from samefeed._dtypes import Array, DType, Shape, from_numpy
 
+# What writing to a dense tensor takes: a `View`'s pointer, shape, dtype, device and stream.
+OutputView = tuple[int, Shape, DType, Device, int | None]
+
 
 @dataclass(slots=True)
 class View:
@@ -48,6 +51,10 @@ class View:
         return (
             self.strides == dense or 0 in self.shape or all(n == 1 or a == b for n, a, b in pairs)
         )
+
+    @property
+    def output(self) -> OutputView:
+        return self.pointer, self.shape, self.dtype, self.device, self.stream
 
     def as_row(self) -> "View":
         """The only row of a table, so that a gather can copy a tensor of any rank."""
