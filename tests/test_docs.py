@@ -112,6 +112,8 @@ def save_pictures_and_text(folder):
 @pytest.mark.parametrize("page", list(with_commands()))
 def test_shell_snippets(page, folder):
     save_pictures_and_text(folder)
+    (folder / "table.csv").write_text("age,visits,income,label\n31,2,1.5,0\n45,1,2.5,1\n")
+    onnx.save(build("float[batch, 3] X", "y = Relu(X)", "float[batch, 3] y"), "tabular.onnx")
     for words in commands(page):
         onnx.save(CLASSIFIER if "val.h5" in words else ENCODER, "model.onnx")
         assert run_command(*words) == 0, shlex.join(words)

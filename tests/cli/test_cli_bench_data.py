@@ -155,7 +155,7 @@ def test_the_replay_command_runs_the_same_rows(bench, seen, capfd):
         (relu(), {"x": TABLE.astype(str)}, [], "cannot be converted to the float32"),
         (relu(), {"a": TABLE, "b": TABLE}, [], r"\['x'\].*\['a', 'b'\].*--field"),
         (relu(), dict.fromkeys("abc", TABLE[:, 0]), [], "'c'\\]; pair them with --field"),
-        (relu(), {f"c{n}": TABLE[:, 0] for n in range(30)}, [], "10 more.*join the 4 features"),
+        (relu(), {f"c{n}": TABLE[:, 0] for n in range(30)}, [], "10 more.*INPUT=FIRST..LAST"),
         (relu(), {"rows": TABLE}, ["--field=x=row"], "no field 'row'; did you mean 'rows'"),
         (relu(), {"x": TABLE}, ["--field=y=x"], "no input 'y'"),
         (relu(), {"x": TABLE}, ["--field=x=x", "--values=x=constant:1"], "choose one"),

@@ -65,7 +65,7 @@ def bench(
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Values] | None = None,
     data: _Path | None = None,
-    fields: Mapping[str, str] | None = None,
+    fields: Mapping[str, str | Iterable[str | int]] | None = None,
     preprocess: _Path | None = None,
     tokenizer: _Path | None = None,
     seed: int | None = None,
@@ -109,7 +109,8 @@ def bench(
         shapes: Whole shapes of single inputs.
         values: The values of single inputs.
         data: A file or folder of real data, which is fitted to the model.
-        fields: The field of `data` that feeds an input, where their names differ.
+        fields: The field of `data` that feeds an input, where their names differ; or a table's
+            columns to join, as a list, a range "first..last" or a pattern such as "pixel*".
         preprocess: For a folder of pictures, or uint8 NHWC arrays: "imagenet", "unit", "raw", or
             the path of a `preprocessor_config.json`.
         tokenizer: For a .txt file or a column of text: a `tokenizer.json`, or a name on the Hub.

@@ -10,6 +10,7 @@ from typing import Any
 from samefeed._bench.figures import Json
 from samefeed._bench.generation import checked_lengths
 from samefeed._bench.ranks import Failure, Shard, whose
+from samefeed._data_mapping.column_names import spelled_fields
 from samefeed._data_mapping.files import DataPreparation
 from samefeed._errors import one_of, whole_number
 from samefeed._fields import Integers, Values, spell_values
@@ -72,6 +73,7 @@ class Options:
         for name in ("shapes", "values", "fields", "provider_options", "session_options"):
             if not isinstance(given := getattr(self, name), Mapping):
                 raise TypeError(f"{name} must be a mapping, not {given!r:.80}")
+        object.__setattr__(self, "fields", spelled_fields(self.fields))
         if self.fields and self.data is None:
             raise ValueError("--field needs --data: it names a field of that file")
         if self.data is None:

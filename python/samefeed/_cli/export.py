@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     facts = {"inputs": description.input_facts()}
     if fit is not None:
         facts = fit.facts(args.data, args.steps * description.batch_size)
-        for note in fit.unscaled_pictures():
+        for note in (*fit.unasked_joins(), *fit.unscaled_pictures()):
             complain("note", note)
 
     written = [

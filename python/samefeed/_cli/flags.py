@@ -157,7 +157,8 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="INPUT=NAME",
-        help="the field that feeds an input, if their names differ; may be repeated",
+        help="the field that feeds an input, if their names differ; or a table's columns to join, "
+        "as A,B,C or FIRST..LAST or a pattern such as 'pixel*'; may be repeated",
     )
     group.add_argument(
         "--preprocess",

@@ -1,16 +1,18 @@
 """Maps real data to a model's inputs: which field feeds which input, and as what source.
 
-`samples` finds the samples in a field's rows and reads them in the model's dtypes, and `padding`
-those that differ in length; `batches` takes whole batches, of any shapes. `files` opens only the
-entries of a file that the model takes.
+`matching` pairs them, and `column_names` reads a choice of several columns. `samples` finds the
+samples in a field's rows and reads them in the model's dtypes, and `padding` those that differ in
+length; `batches` takes whole batches, of any shapes. `files` opens only the entries of a file that
+the model takes.
 `text` and `pictures` first turn what people have into what a model takes.
 """
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from samefeed._data_mapping.matching import Match, feature_count, match_fields
 from samefeed._data_mapping.padding import (
     Padding,
     PadStyle,
@@ -24,11 +26,13 @@ from samefeed._data_mapping.samples import (
     Layout,
     Samples,
     batch_axis,
+    check_convertible,
     check_named_dims,
     find_layout,
+    joined_layout,
 )
 from samefeed._dtypes import STRING, DType, field_dtype
-from samefeed._errors import name_list, unknown_name
+from samefeed._errors import name_list
 from samefeed._fields import Values
 from samefeed._inputs import (
     Description,
@@ -45,14 +49,6 @@ from samefeed._sources import Source, Spec, storage_of
 from samefeed._sources.computed import Compute, Computed
 from samefeed._sources.random import field_spec
 
-# The shape of a row of each field, or None where it has none.
-RowShapes = Mapping[str, Sequence[int] | None]
-
-
-class Match(NamedTuple):
-    field: str
-    reason: str
-
 
 @dataclass(frozen=True)
 class Fitted:
@@ -62,6 +58,8 @@ class Fitted:
     reason: str
     axis: int | None  # the input's batch axis; without one, a row is its whole tensor
     stored: DType
+    columns: tuple[str, ...] = ()  # that are joined; `field` then spells them
+    is_unasked_join: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,20 @@ class Fit:
             )
 
     def notes(self) -> list[str]:
-        return [*(self.padding.notes() if self.padding else ()), *self.unscaled_pictures()]
+        padding = self.padding.notes() if self.padding else ()
+        return [*padding, *self.unasked_joins(), *self.unscaled_pictures()]
+
+    def unasked_joins(self) -> Iterator[str]:
+        for name, each in self.fitted.items():
+            if each.is_unasked_join:
+                yield (
+                    f"input {name!r} is the {len(each.columns)} columns of numbers, joined in the "
+                    f"data's order: {each.field}"
+                    + f", without {name_list(self.ignored)}"
+                    * bool(self.ignored)
+                    + ". If the model was trained on others, or in another order, name them with "
+                    "--field (fields= in Python)"
+                )
 
     def unscaled_pictures(self) -> Iterator[str]:
         for name, each in self.fitted.items():
@@ -122,6 +133,7 @@ class Fit:
         inputs = self.description.input_facts()
         for name, fitted in self.fitted.items():
             inputs[name] |= {"values": None, "field": fitted.field, "reason": fitted.reason}
+            inputs[name] |= {"columns": list(fitted.columns)} if fitted.columns else {}
         for name, derived in self.padding.derived.items() if self.padding else ():
             inputs[name] |= {"values": "from the real lengths", "reason": derived.reason}
         repeats = samples_used > self.samples
@@ -135,7 +147,7 @@ def fit_data(
     model: ModelLike,
     data: Source,
     batch_size: int | None = None,
-    fields: Mapping[str, str] | None = None,
+    fields: Mapping[str, str | Match] | None = None,
     dims: Mapping[str, int | Values] | None = None,
     values: Mapping[str, Values] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -164,7 +176,7 @@ def fit_data(
 
     # Where the model declares no shape at all, a row is taken for one sample.
     inputs = [
-        with_rank(source, 1 + len(specs[matches[source.name].field].shape))
+        with_rank(source, 1 + _row_rank(matches[source.name], specs))
         if source.dims is None and source.name in matches and source.name not in request.shapes
         else source
         for source in declared
@@ -173,7 +185,9 @@ def fit_data(
     if any(dim.name == batch.first for dim in ranges):
         raise ValueError(VARYING_BATCH)
     taking = {source: matches[source.name].field for source in inputs if source.name in matches}
-    found = (_uneven(data, *each, batch, request, pad, style) for each in taking.items())
+    joins = {source: columns for source in taking if (columns := _columns(source, matches, specs))}
+    single = (each for each in taking.items() if each[0] not in joins)
+    found = (_uneven(data, *each, batch, request, pad, style) for each in single)
     widths = find_widths([field for field in found if field is not None], request, ranges)
     width_of = {field.layout.input.name: width for width in widths for field in width.fields}
     bounded = {(f.layout.input.dims or ())[f.axis] for width in widths for f in width.fields}
@@ -181,6 +195,10 @@ def fit_data(
 
     layouts, fitted = [], {}
     for source, field in taking.items():
+        if source in joins:
+            layouts.append(joined_layout(source, field, joins[source], len(data), batch, request))
+            fitted[source.name] = _joined(layouts[-1], matches[source.name], specs)
+            continue
         spec, width = specs[field], width_of.get(source.name)
         row = spec.shape if width is None else (width.high, *spec.shape[1:])
         layout = find_layout(source, field, len(data), row, batch, request)
@@ -218,7 +236,7 @@ def fit_data(
     fed = tuple(f"input {name!r} " for name in computed)
     notes = [note for note in description.notes if not note.startswith(fed)]
     description = replace(description, notes=notes)
-    used = {each.field for each in fitted.values()}
+    used = {field for match in matches.values() for field in match.fields}
     every_axis = {each.name: batch_axis(each, batch, request) for each in inputs}
     stacked = not padding or all(description.fields[name].batched for name in padding.derived)
     return Fit(
@@ -234,6 +252,10 @@ def fit_data(
         padding=padding,
         batch_axes=every_axis if batch.dims and stacked else None,
     )
+
+
+def _row_rank(match: Match, specs: Mapping[str, Spec]) -> int:
+    return 1 if match.columns else len(specs[match.field].shape)
 
 
 def _past_dims(inputs: Sequence[ModelInput], given: Collection[str]) -> set[str]:
@@ -278,15 +300,38 @@ def _uneven(
     )
 
 
+def _columns(
+    input: ModelInput, matches: Mapping[str, Match], specs: Mapping[str, Spec]
+) -> tuple[str, ...]:
+    """Those to join. One alone is a matrix too, for an input that is [batch, 1]."""
+    match = matches[input.name]
+    for name in match.columns:
+        if specs[name].shape:
+            raise ValueError(
+                f"field {name!r} is {list(specs[name].declared_shape)} a row, but only columns of "
+                f"single values can be joined for input {input.name!r}; leave it out of --field"
+            )
+    if match.columns or (feature_count(input) == 1 and not specs[match.field].shape):
+        return match.fields
+    return ()
+
+
+def _joined(layout: Layout, match: Match, specs: Mapping[str, Spec]) -> Fitted:
+    input, axis = layout.input, layout.axis
+    for name in layout.columns:
+        check_convertible(name, specs[name].dtype, input)
+    dtypes = list(dict.fromkeys(specs[name].dtype for name in layout.columns))
+    done = [f"{len(match.columns)} columns, " * bool(match.columns) + match.reason]
+    if (others := [each.name for each in dtypes if each != input.dtype]) and input.dtype != STRING:
+        done.append(f"converted from {', '.join(others)}")
+    stored = dtypes[0] if len(dtypes) == 1 else input.dtype
+    return Fitted(match.field, "; ".join(done), axis, stored, match.columns, match.is_unasked_join)
+
+
 def _fitted(layout: Layout, match: Match, dtype: DType, width: Width | None) -> Fitted:
     done = [match.reason]
-    text = layout.input.dtype == STRING
-    if dtype.kind not in "SUO" if text else dtype.code is None:
-        raise TypeError(
-            f"field {match.field!r} is {dtype.name}, which cannot be converted to the "
-            f"{layout.input.dtype.name} of input {layout.input.name!r}"
-        )
-    if dtype != layout.input.dtype and not text:
+    check_convertible(match.field, dtype, layout.input)
+    if dtype != layout.input.dtype and layout.input.dtype != STRING:
         done.append(f"converted from {dtype.name}")
     if width is not None:
         uneven = next(each for each in width.fields if each.layout.input == layout.input)
@@ -301,69 +346,3 @@ def _fitted(layout: Layout, match: Match, dtype: DType, width: Width | None) -> 
 def _spec(layout: Layout, batch_size: int) -> Spec:
     shape, batched = layout.shape(batch_size), layout.axis == 0
     return Spec(shape[1:] if batched else shape, layout.input.dtype, batched)
-
-
-def match_fields(
-    declared: Sequence[ModelInput],
-    rows: RowShapes,
-    chosen: Mapping[str, str],
-    given: Collection[str],
-) -> dict[str, Match]:
-    """In the model's order. Inputs whose values are `given` by the caller take no field."""
-    inputs, fields = [input.name for input in declared], list(rows)
-    if not fields:
-        raise ValueError("the data holds no arrays; save it with NumPy, h5py or safetensors")
-    for name, field in chosen.items():
-        if name not in inputs:
-            raise unknown_name("input", name, inputs)
-        if field not in fields:
-            raise unknown_name("field", field, fields)
-        if name in given:
-            raise ValueError(f"input {name!r} is given both a field and values; choose one")
-
-    matches = {}
-    for name in inputs:
-        if name in chosen:
-            matches[name] = Match(chosen[name], "as given")
-        elif name in given:
-            continue
-        elif name in fields:
-            matches[name] = Match(name, "by name")
-        elif len(inputs) == len(fields) == 1:
-            matches[name] = Match(fields[0], "the only field")
-        elif len(inputs) == 1 and len(alike := _shaped_like(declared[0], rows)) == 1:
-            matches[name] = Match(alike[0], "the only field of its shape")
-    if not matches:
-        raise ValueError(
-            f"no input takes anything from the data: the model's inputs are {inputs}, and "
-            f"the data's fields are [{name_list(fields)}]; {_how_to_match(declared, rows)}"
-        )
-    return matches
-
-
-def _how_to_match(declared: Sequence[ModelInput], rows: RowShapes) -> str:
-    """No pairing helps where a table has a column for each feature of one input."""
-    sample = (declared[0].dims or ())[1:]
-    if len(declared) == len(sample) == 1 and all(row == () for row in rows.values()):
-        (width,) = sample
-        if isinstance(width, int) and 1 < width <= len(rows):
-            return (
-                f"each column is a field of its own, so join the {width} features into one array, "
-                "as frame[columns].to_numpy() does, and give that or its .npy file"
-            )
-    return "pair them with --field INPUT=NAME (fields={INPUT: NAME} in Python)"
-
-
-def _shaped_like(input: ModelInput, rows: RowShapes) -> list[str]:
-    """Only a fixed size past the first axis counts as evidence: labels could match any other."""
-    sample = (input.dims or ())[1:]
-    if not any(isinstance(dim, int) and dim > 1 for dim in sample):
-        return []
-
-    def fits(row: Sequence[int]) -> bool:
-        pairs = zip(reversed(sample), reversed(row), strict=False)
-        return len(row) - len(sample) in (0, 1) and all(
-            dim == size for dim, size in pairs if isinstance(dim, int)
-        )
-
-    return [field for field, row in rows.items() if row is not None and fits(row)]

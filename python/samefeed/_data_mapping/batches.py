@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from samefeed._data_mapping import Fit, fit_data
-from samefeed._data_mapping.samples import converted
+from samefeed._data_mapping.matching import Match
+from samefeed._data_mapping.samples import converted, side_by_side
 from samefeed._dtypes import Array, Shape, field_dtype, from_numpy
 from samefeed._feed import Feed
-from samefeed._models import ModelLike, describe
+from samefeed._models import ModelLike, declared_inputs, describe
 from samefeed._sources import Random, Source, Spec
 from samefeed._sources.computed import Computed
 
@@ -26,9 +27,41 @@ class IndexedBatches(Protocol):
 
 def fit_batches(model: ModelLike, batches: IndexedBatches, **choices: Any) -> Fit:
     """`choices` are those of `fit_data`. Only `read` gives all the samples, and not `source`."""
+    fields = choices.get("fields") or {}
+    if joins := {name: each for name, each in fields.items() if isinstance(each, Match)}:
+        batches = _JoinedBatches(model, batches, joins)
+        choices["fields"] = {**fields, **{n: Match(m.field, m.reason) for n, m in joins.items()}}
     first = fit_data(model, _first_row(batches), **choices)
     samples = _BatchSamples(model, batches, first, choices)
-    return replace(first, samples=samples.count, read=samples, shapes_vary=samples.shapes_vary)
+    joined = {name: replace(first.fitted[name], columns=m.columns) for name, m in joins.items()}
+    fit = replace(first, fitted=first.fitted | joined)
+    return replace(fit, samples=samples.count, read=samples, shapes_vary=samples.shapes_vary)
+
+
+class _JoinedBatches:
+    """Each batch with one more field for each input that takes several columns."""
+
+    def __init__(
+        self, model: ModelLike, batches: IndexedBatches, joins: Mapping[str, Match]
+    ) -> None:
+        self._batches = batches
+        self._joins = {e: joins[e.name] for e in declared_inputs(model) if e.name in joins}
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, step: int) -> Mapping[str, Array]:
+        batch = dict(self._batches[step])
+        for input, match in self._joins.items():
+            columns = {name: batch[name] for name in match.columns}
+            shapes = {array.shape for array in columns.values()}
+            if len(shapes) > 1 or max(map(len, shapes)) > 1:
+                raise ValueError(
+                    f"only columns of single values can be joined for input {input.name!r}, but "
+                    f"those of batch {step} have the shapes {sorted(map(list, shapes))}"
+                )
+            batch[match.field] = side_by_side(columns, input)
+        return batch
 
 
 def _first_row(batches: IndexedBatches) -> Source:
@@ -83,7 +116,7 @@ class _BatchSamples:
                     f"{first.dtype}{list(first.shape)} in the first; batches may differ in their "
                     "sizes, but not in rank or dtype"
                 )
-            if fitted.axis is not None and array.ndim < len(self._fit.description.shape(name)):
+            while fitted.axis is not None and array.ndim < len(self._fit.description.shape(name)):
                 array = np.expand_dims(array, fitted.axis)
             dtype = field_dtype(self._fit.description.fields[name].dtype)
             what = f"field {fitted.field!r}, for input {name!r},"

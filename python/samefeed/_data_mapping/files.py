@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samefeed._data_mapping import Fit, RowShapes, fit_data, match_fields
+from samefeed._data_mapping import Fit, fit_data
 from samefeed._data_mapping.batches import fit_batches
+from samefeed._data_mapping.column_names import listed_names
+from samefeed._data_mapping.matching import RowShapes, match_fields, settled
 from samefeed._dtypes import Array
 from samefeed._errors import unknown_name
 from samefeed._formats.table import Table
@@ -132,7 +134,7 @@ def _fit_pictures(
             yield fit
         return
     hints = tuple(fields.get(each.name, each.name) for each in declared_inputs(model))
-    entries = _entries(path, hints)[0]
+    entries = _entries(path, hints).rows
     field = pictures.field_among(entries)
     used = list(dict.fromkeys([field, *(name for name in hints if name in entries)]))
     with (file.open_streaming if streaming else file.open)(path, used) as data:
@@ -192,14 +194,20 @@ def _fit_arrays(
 ) -> Iterator[Fit]:
     inputs = declared_inputs(model)
     hints = tuple(fields.get(source.name, source.name) for source in inputs)
-    entries, last_row = _entries(path, hints)
-    matches = match_fields(inputs, entries, fields, values or {})
-    used = [match.field for match in matches.values()]
+    hints += tuple(name for text in fields.values() if "," in text for name in listed_names(text))
+    entries, last_row, numbers = _entries(path, hints)
+    matches = match_fields(inputs, entries, fields, values or {}, numbers)
+    used = list(dict.fromkeys(field for match in matches.values() for field in match.fields))
+    choices |= {
+        "fields": {n: matches[n].field for n in fields} | settled(matches),
+        "values": values,
+    }
     if streaming and last_row:
         with closing(_table(path, hints)) as table:
-            ranks = {matches[i.name].field: len(i.dims or ()) for i in inputs if i.name in matches}
+            taking = (each for each in inputs if each.name in matches)
+            ranks = {name: len(i.dims or ()) for i in taking for name in matches[i.name].fields}
             if (saved := _SavedBatches(table, used)).differ(ranks):
-                fit = fit_batches(model, saved, fields=fields, values=values, **choices)
+                fit = fit_batches(model, saved, **choices)
                 yield replace(fit, ignored=[entry for entry in entries if entry not in used])
                 return
     with (file.open_streaming if streaming else file.open)(path, used) as data:
@@ -208,9 +216,10 @@ def _fit_arrays(
         if all(name in last_row for name in used) and any(
             _is_short_batch(last_row[match.field], storage_of(data).specs[match.field], ranks[name])
             for name, match in matches.items()
+            if not match.columns
         ):
             rows, last = data[:-1], Arrays({name: last_row[name][None] for name in used})
-        fit = fit_data(model, rows, fields=fields, values=values, last=last, **choices)
+        fit = fit_data(model, rows, last=last, **choices)
         if streaming:
             fit = releasing_pages(fit, data)
         yield replace(
@@ -252,18 +261,26 @@ def _is_short_batch(last: Array, spec: Spec, rank: int) -> bool:
     return last.shape != spec.shape and not (spec.ragged and last.ndim < rank)
 
 
-def _entries(
-    path: str | os.PathLike[str], hints: tuple[str, ...]
-) -> tuple[RowShapes, Mapping[str, Array]]:
-    """Every entry, readable or not, and the last row if rows are saved one by one."""
+class _Entries(NamedTuple):
+    rows: RowShapes  # of every entry, readable or not
+    last_row: Mapping[str, Array]  # if rows are saved one by one
+    numbers: list[str]  # a table's columns of plain numbers
+
+
+def _entries(path: str | os.PathLike[str], hints: tuple[str, ...]) -> _Entries:
+    from samefeed._formats.folders import numeric_key
     from samefeed._formats.samples import SampleTable
 
     with closing(_table(path, hints)) as table:
         shapes = {name: shape[1:] for name, shape in table.shapes.items()}
         entries = shapes | dict.fromkeys(table.unreadable)
+        if numbers := table.number_columns():
+            return _Entries(entries, {}, numbers)
+        if list(shapes) == sorted(shapes):  # as in HDF5, where a range would have f10 before f2
+            entries = {name: entries[name] for name in sorted(entries, key=numeric_key)}
         if shapes and isinstance(table, SampleTable):
-            return entries, table.sample(table.shapes[next(iter(shapes))][0] - 1)
-        return entries, {}
+            return _Entries(entries, table.sample(table.shapes[next(iter(shapes))][0] - 1), [])
+        return _Entries(entries, {}, [])
 
 
 def release_pages(data: Source) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from samefeed._data_mapping import Fit, RowShapes, fit_data
+from samefeed._data_mapping import Fit, fit_data
 from samefeed._data_mapping.image_processor import Resizing, image_processor
+from samefeed._data_mapping.matching import RowShapes
 from samefeed._device import CPU
 from samefeed._dtypes import Array
 from samefeed._errors import unknown_name

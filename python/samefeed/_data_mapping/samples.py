@@ -1,13 +1,15 @@
 """Finds where the samples lie in a source's rows, and reads any run of them as a model's inputs."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from samefeed._device import CPU
-from samefeed._dtypes import STRING, Array, DType, Shape, holds_magnitude, whole_range
+from samefeed._dtypes import STRING, Array, DType, Shape, from_numpy, holds_magnitude, whole_range
 from samefeed._feed.batcher import Batch
 from samefeed._inputs import InputDim, InputRequest, ModelInput
 from samefeed._inputs.dim_heuristics import BatchAxis
@@ -25,6 +27,7 @@ class Layout:
     row: Shape
     axis: int | None  # the input's batch axis; without one, a row is its whole tensor
     padded: bool = False  # whether its rows are uneven, and so are read by `padding`
+    columns: tuple[str, ...] = ()  # that make up a row, side by side; `field` then spells them
 
     @property
     def joined(self) -> bool:
@@ -63,6 +66,27 @@ def find_layout(
     if request.shapes.get(input.name, shape) != shape:
         raise layout.mismatch(f", which was asked to be {list(request.shapes[input.name])}")
     return layout
+
+
+def joined_layout(
+    input: ModelInput,
+    field: str,
+    columns: tuple[str, ...],
+    rows: int,
+    batch: BatchAxis,
+    request: InputRequest,
+) -> Layout:
+    with suppress(ValueError):
+        layout = find_layout(input, field, rows, (len(columns),), batch, request)
+        if not layout.joined:  # or each column would pass for another sample
+            return replace(layout, columns=columns)
+    shape = request.shapes.get(input.name)
+    raise ValueError(
+        f"{field!r} is {len(columns)} {'column' if len(columns) == 1 else 'columns'}, for an input "
+        f"of shape [batch, {len(columns)}], but input {input.name!r} is "
+        f"{input.declared_shape() if shape is None else list(shape)}; name one column for each "
+        "feature"
+    )
 
 
 def _cure(row: Shape, sample: tuple[InputDim, ...]) -> str:
@@ -125,7 +149,7 @@ class Samples:
         if self.count == 0:
             raise ValueError("the data has no samples")
         self._names = {str(name): name for name in storage_of(data).specs}
-        used = (self._names[layout.field] for layout in layouts)
+        used = (self._names[name] for each in layouts for name in each.columns or [each.field])
         self._specs = {name: storage_of(data).specs[name] for name in used}
         self._reader = storage_of(data).reader(self._specs, Schedule(data).native, CPU)
         self._latest: tuple[tuple[int, int], Batch] = ((0, 0), {})
@@ -149,6 +173,10 @@ class Samples:
         fields = self._rows(row, rows)
         arrays = []
         for layout in self._layouts:
+            if layout.columns:
+                columns = {name: fields[self._names[name]] for name in layout.columns}
+                arrays.append(_cut(side_by_side(columns, layout.input), layout, skipped, count))
+                continue
             name = self._names[layout.field]
             array = _cut(fields[name], layout, skipped, count)
             what = f"field {layout.field!r}, for input {layout.input.name!r},"
@@ -166,6 +194,8 @@ class Samples:
 
 
 def _last_layout(layout: Layout, last: Source, batch_size: int) -> Layout:
+    if layout.columns:
+        return replace(layout, rows=1)
     found = replace(layout, rows=1, row=storage_of(last).specs[layout.field].shape)
     if len(found.row) != len(layout.row) or found.shape(batch_size) != layout.shape(batch_size):
         raise ValueError(
@@ -196,6 +226,34 @@ def _samples_in_row(layouts: Sequence[Layout], batch_size: int) -> int:
                 f"of {first.field!r}. If that axis is no batch axis, size it with --dim or --shape"
             )
     return first.samples_in_row
+
+
+def check_convertible(field: str, dtype: DType, input: ModelInput) -> None:
+    if dtype.kind not in "SUO" if input.dtype == STRING else dtype.code is None:
+        raise TypeError(
+            f"field {field!r} is {dtype.name}, which cannot be converted to the "
+            f"{input.dtype.name} of input {input.name!r}"
+        )
+
+
+def side_by_side(columns: Mapping[str, Array], input: ModelInput) -> Array:
+    """Along a new last axis. Each goes straight to the input's dtype, so none is rounded twice."""
+    names, arrays = list(columns), list(columns.values())
+    places: dict[np.dtype[Any], list[int]] = {}
+    for place, array in enumerate(arrays):
+        places.setdefault(array.dtype, []).append(place)
+    matrix = np.empty((len(arrays), *arrays[0].shape), input.dtype.numpy)
+    for dtype, alike in places.items():  # together, as checking each alone is many times slower
+        stored = STRING if dtype.hasobject else from_numpy(dtype)
+        check_convertible(names[alike[0]], stored, input)
+        try:
+            matrix[alike] = converted(np.array([arrays[n] for n in alike]), stored, input.dtype, "")
+        except ValueError:
+            for place in alike:
+                what = f"field {names[place]!r}, for input {input.name!r},"
+                converted(arrays[place], stored, input.dtype, what)
+            raise
+    return np.ascontiguousarray(np.moveaxis(matrix, 0, -1))
 
 
 def converted(array: Array, source: DType, dtype: DType, what: str) -> Array:

@@ -259,6 +259,11 @@ class ArrowTable(Table):
         """A column from its first row on, in arrays that are not empty. `rows` is a hint."""
         raise NotImplementedError
 
+    def number_columns(self) -> list[str]:
+        single = (name for name, shape in self.shapes.items() if len(shape) == 1)
+        plain = (name for name in single if not self._columns[name].is_category)
+        return [name for name in plain if self._columns[name].dtype.kind in "biuf"]
+
     def is_ragged(self, name: str) -> bool:
         return self._columns[name].ragged
 

@@ -77,6 +77,7 @@ class ShardedTable(Table):
         self._categories: dict[str, Categories] = {}
         self.unreadable: dict[str, OSError | ValueError] = {}
         self._mapped: dict[FileMap, None] = {}
+        self._numbers: list[str] = []
         empty = []
         for shard in range(len(paths)):
             with closing(self._table(shard)) as table:
@@ -84,6 +85,7 @@ class ShardedTable(Table):
                     empty.append(shard)  # its types may be guesses, with no value to go by
                 else:
                     self._add(shard, table)
+                    self._numbers = self._numbers or table.number_columns()
         if len(empty) == len(paths):
             with closing(self._table(0)) as table:
                 self._add(0, table)
@@ -170,6 +172,9 @@ class ShardedTable(Table):
         if entry.caveat is None and (caveat := table.caveat(own)):
             entry.caveat = f"in {path.name} {caveat}"
         return shape[0]
+
+    def number_columns(self) -> list[str]:
+        return [name for name in self._numbers if name in self.shapes]
 
     def is_ragged(self, name: str) -> bool:
         return self._entries[name].type.ragged

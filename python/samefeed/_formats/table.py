@@ -288,6 +288,10 @@ class Table(ABC):
     def categories(self, name: str) -> Categories | None:
         return None
 
+    def number_columns(self) -> list[str]:
+        """Those with one number a row, in the writer's order. Only tables have columns."""
+        return []
+
     def caveat(self, name: str) -> str | None:
         """How an entry's stored values differ from what its writer means, and what to do."""
         return None

@@ -66,7 +66,7 @@ def calibrate(
     exclude: Iterable[str] = (),
     batch_size: int | None = None,
     steps: int | None = None,
-    fields: Mapping[str, str | int] | None = None,
+    fields: Mapping[str, str | int | Iterable[str | int]] | None = None,
     preprocess: str | os.PathLike[str] | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     dims: Mapping[str, int] | None = None,
@@ -93,7 +93,8 @@ def calibrate(
         exclude: Names of nodes to leave in float, or patterns such as "/head/*".
         batch_size: The samples in one run of the model; 1, unless the model fixes it.
         steps: The most batches to use: a feed's or an iterable's first, or else spread evenly.
-        fields: The field or position that feeds an input, if their names differ.
+        fields: The field or position that feeds an input, if their names differ; or a table's
+            columns to join, as a list, a range "first..last" or a pattern such as "pixel*".
         preprocess: For a folder of pictures, or uint8 NHWC arrays: "imagenet", "unit", "raw", or
             the path of a `preprocessor_config.json`.
         tokenizer: For a .txt file or a column of text: a `tokenizer.json`, or a name on the Hub.
@@ -174,6 +175,9 @@ def quantize(
         fits = [stack.enter_context(each.fitting) for each in given]
         for fit in fits:
             _warn_of_raw_pixels(fit)
+            for note in fit.unasked_joins():
+                warn(note)
+        _check_same_columns(fits[0], fits[-1])
         rows, *measured = (
             RowReader(f, settings.seed, masks, trial.accepts, progress) for f in fits
         )
@@ -310,6 +314,17 @@ def _are_same(one: Any, other: Any) -> bool:
     if isinstance(one, str | os.PathLike) and isinstance(other, str | os.PathLike):
         return same_file(user_path(one), user_path(other)) or os.fspath(one) == os.fspath(other)
     return one is other
+
+
+def _check_same_columns(data: Fit, measured: Fit) -> None:
+    """A range or a pattern follows each file's own order."""
+    for name in data.fitted.keys() & measured.fitted.keys():
+        ours, theirs = data.fitted[name].columns, measured.fitted[name].columns
+        if ours != theirs and not set(ours).isdisjoint(theirs):
+            raise ValueError(
+                f"input {name!r} would take other columns from --eval (eval= in Python) than from "
+                f"the calibration data, or in another order; list them, as in --field {name}=A,B,C"
+            )
 
 
 def _warn_of_raw_pixels(fit: Fit) -> None:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from samefeed._data_mapping import Fit, fit_data, match_fields
+from samefeed._data_mapping import Fit, fit_data
 from samefeed._data_mapping.batches import fit_batches
+from samefeed._data_mapping.column_names import spelled_fields
 from samefeed._data_mapping.files import (
     DataPreparation,
     fit_file,
@@ -17,6 +19,7 @@ from samefeed._data_mapping.files import (
     release_pages,
     releasing_pages,
 )
+from samefeed._data_mapping.matching import Match, feature_count, match_fields, settled
 from samefeed._dtypes import STRING
 from samefeed._extras import is_instance
 from samefeed._feed import Feed, pipeline_of
@@ -72,24 +75,23 @@ def fitted(
             "data is a list, which means a list of batches, but its arrays differ in rank or "
             "dtype; if they are inputs and labels, give tuple(data)"
         )
+    fields = spelled_fields(fields)
     matcher = _FieldMatcher(model, fields, choices["values"] or {})
     choices |= {"pad": True, "empty_cache": True}
     with ExitStack() as stack:
         if _is_paths(model, data):
             fit = stack.enter_context(
-                fit_file(
-                    model, data, matcher.fields, streaming=True, preparation=preparation, **choices
-                )
+                fit_file(model, data, fields, streaming=True, preparation=preparation, **choices)
             )
         elif any(preparation):
             table = _streaming(_whole_table(model, data), stack)
-            fit = fit_prepared(model, table, matcher.fields, preparation, **choices)
+            fit = fit_prepared(model, table, fields, preparation, **choices)
             fit = releasing_pages(fit, table)
         elif is_table(model, data):
             with naming_the_flag(model, lambda: nullcontext(_whole_table(model, data))):
                 table = _streaming(_as_source(data, matcher), stack)
                 fit = fit_data(model, table, fields=matcher.fields, **choices)
-            fit = releasing_pages(fit, table)
+            fit = replace(releasing_pages(fit, table), ignored=matcher.ignored)
         else:
             fit = _fit_batches(model, data, steps, matcher, choices, stack)
         fit.warn_of_lacking(cures, stacklevel=6)
@@ -99,20 +101,34 @@ def fitted(
 class _FieldMatcher:
     """Which key feeds which input. Numbered ones do so in order, unless the caller says."""
 
-    def __init__(self, model: ModelLike, fields: Mapping[str, Any], values: Any) -> None:
+    def __init__(self, model: ModelLike, fields: Mapping[str, str], values: Any) -> None:
         self._inputs, self._values = load(model).inputs, values
-        self.fields = {name: str(key) for name, key in fields.items()}
+        self.fields: Mapping[str, str | Match] = fields
+        self.ignored: list[str] = []
 
-    def keys_among(self, tensors: Mapping[Any, Any]) -> dict[str, Any]:
+    def keys_among(self, tensors: Mapping[Any, Any], is_table: bool = False) -> dict[str, Any]:
         """Those that the model takes, by their spelling. The others may hold anything."""
         spelled = {str(key): key for key in tensors}
-        if not self.fields and all(isinstance(key, int) for key in tensors):
+        rows = {name: _row_shape(tensors[key]) for name, key in spelled.items()}
+        # In a batch that is one sample, a vector would pass for a column.
+        numbers = [
+            n for n in rows if is_table and rows[n] == () and _is_numeric(tensors[spelled[n]])
+        ]
+        are_features = len(numbers) == len(rows) and all(feature_count(e) > 1 for e in self._inputs)
+        if not self.fields and not are_features and all(isinstance(key, int) for key in tensors):
             open_inputs = [each.name for each in self._inputs if each.name not in self._values]
             self.fields = dict(zip(open_inputs, spelled, strict=False))
-        rows = {name: _row_shape(tensors[key]) for name, key in spelled.items()}
-        matches = match_fields(self._inputs, rows, self.fields, self._values)
-        self.fields = {name: match.field for name, match in matches.items()}
-        return {field: spelled[field] for field in self.fields.values()}
+        matches = match_fields(self._inputs, rows, self.fields, self._values, numbers)
+        self.fields = {name: match.field for name, match in matches.items()} | settled(matches)
+        keys = {field: spelled[field] for match in matches.values() for field in match.fields}
+        self.ignored = [name for name in spelled if name not in keys]
+        return keys
+
+
+def _is_numeric(value: Any) -> bool:
+    """torch's dtypes have no kind, and are all numbers."""
+    is_codes = isinstance(value, Spec) and value.categories is not None
+    return not is_codes and getattr(getattr(value, "dtype", None), "kind", "f") in "biuf"
 
 
 def _row_shape(value: Any) -> tuple[int, ...] | None:
@@ -153,11 +169,14 @@ def _lists_columns(data: Any) -> bool:
 
 def _as_source(table: Any, matcher: _FieldMatcher) -> Source:
     if isinstance(table, Mapping):
-        return Arrays({name: table[key] for name, key in matcher.keys_among(table).items()})
+        return Arrays({name: table[key] for name, key in matcher.keys_among(table, True).items()})
+    if is_instance(table, "pandas", "DataFrame"):  # `Arrays` would refuse an unused column of text
+        keys = matcher.keys_among(dict(table.items()), True)
+        return Arrays(table[list(keys.values())])
     source = table if isinstance(table, Source) else Arrays(table)
     if subset_of(source).rows is None:
         raise ValueError("the source is endless; slice it, as in source[:1000]")
-    matcher.keys_among(storage_of(source).specs)
+    matcher.keys_among(storage_of(source).specs, True)
     return source
 
 
