@@ -101,33 +101,33 @@ void copy_across_rows(const Column& column, const uint64_t* rows, size_t count, 
               [&](auto format) { copy(sizeof(typename decltype(format)::Bits)); });
 }
 
-// Of one row, as many whole lines at a time as its two innermost axes hold.
-void copy_lines(const Column& column, const char* row, uint64_t first, uint64_t elements,
-                char* out) {
-  const Axis inner = column.axes[0], outer = column.rank > 1 ? column.axes[1] : Axis{1, 0};
-  for (const uint64_t end = first + elements; first < end;) {
-    const uint64_t length = smaller(inner.size - first % inner.size, end - first);
-    const uint64_t lines_left = outer.size - first / inner.size % outer.size;
-    const uint64_t lines = length < inner.size ? 1 : smaller((end - first) / length, lines_left);
-    kernels().strided(column.item_bytes, {row + column.element_offset(first), out, lines, length,
-                                          outer.stride, inner.stride});
-    first += lines * length;
-    out += lines * length * column.item_bytes;
-  }
+// Whether a strided row is best read by itself, since its elements share lines of the cache.
+bool goes_by_lines(const Column& column, uint64_t elements) {
+  const auto is_near = [](const Axis& axis) { return size_t(std::abs(axis.stride)) < kCacheLine; };
+  return elements >= kMinStridedElements && is_word(column.item_bytes) &&
+         std::any_of(column.axes, column.axes + column.rank, is_near);
 }
 
-void copy_strided(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
-                  uint64_t elements, char* out) {
-  const auto is_near = [](const Axis& axis) { return size_t(std::abs(axis.stride)) < kCacheLine; };
-  const bool shares_lines = std::any_of(column.axes, column.axes + column.rank, is_near);
-  if (!shares_lines || elements < kMinStridedElements || !is_word(column.item_bytes)) {
-    return copy_across_rows(column, rows, count, first, elements, out);
-  }
-  const size_t bytes = elements * column.item_bytes;
-  const int64_t offset = column.element_offset(first);
-  for_rows(column, rows, count, offset, bytes, [&](size_t i, const char* at) SF_LAMBDA {
-    copy_lines(column, at - offset, first, elements, out + i * bytes);
-  });
+// Row by row, as many whole lines at a time as the two innermost axes hold.
+void copy_lines(const Column& column, const uint64_t* rows, size_t count, uint64_t first,
+                uint64_t elements, bool to_float, char* out) {
+  const Axis inner = column.axes[0], outer = column.rank > 1 ? column.axes[1] : Axis{1, 0};
+  const size_t out_item_bytes = to_float ? sizeof(float) : column.item_bytes;
+  const uint64_t end = first + elements;
+  const auto copy_row = [&](size_t i, const char*) SF_LAMBDA {
+    for (uint64_t e = first; e < end;) {
+      const uint64_t length = smaller(inner.size - e % inner.size, end - e);
+      const uint64_t lines_left = outer.size - e / inner.size % outer.size;
+      const uint64_t lines = length < inner.size ? 1 : smaller((end - e) / length, lines_left);
+      const char* const from = column.row(rows[i]) + column.element_offset(e);
+      kernels().strided(column.item_bytes, to_float,
+                        {from, out, lines, length, outer.stride, inner.stride});
+      e += lines * length;
+      out += lines * length * out_item_bytes;
+    }
+  };
+  for_rows(column, rows, count, column.element_offset(first), elements * column.item_bytes,
+           copy_row);
 }
 
 void swap_byte_order(char* data, size_t bytes, size_t unit) {
@@ -150,8 +150,10 @@ void pack(const Column& column, const uint64_t* rows, size_t count, uint64_t fir
   const size_t bytes = elements * column.item_bytes;
   if (column.rank == 0) {
     copy_rows(column, rows, count, first * column.item_bytes, bytes, out);
+  } else if (goes_by_lines(column, elements)) {
+    copy_lines(column, rows, count, first, elements, false, out);
   } else {
-    copy_strided(column, rows, count, first, elements, out);
+    copy_across_rows(column, rows, count, first, elements, out);
   }
   if (column.swap_bytes) swap_byte_order(out, count * bytes, column.swap_bytes);
 }
@@ -169,6 +171,11 @@ void gather_rows(const Column& column, const uint64_t* rows, size_t count, uint6
       }
       kernels().convert(column.from, column.to, row, elements, out + i * out_bytes);
     });
+  }
+  // Pixels: in one pass, the waits for them and for the output overlap.
+  if (column.from == DType::kUInt8 && column.to == DType::kFloat32 &&
+      goes_by_lines(column, elements)) {
+    return copy_lines(column, rows, count, first, elements, true, out);
   }
   // Anything else takes several passes, so it goes in parts that stay in L1.
   alignas(kCacheLine) char staging[kStagingBytes];

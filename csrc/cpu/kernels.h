@@ -64,8 +64,8 @@ struct Kernels {
   // Replaces each index by its image. There are at most `kRowChunk`.
   void (*permute)(const Permutation&, uint32_t tweak, uint64_t* indices, size_t count);
   void (*pixels)(const PixelGroup&, const PixelLines&);
-  // For elements of 1, 2, 4 or 8 bytes.
-  void (*strided)(unsigned item_bytes, const StridedLines&);
+  // Copies elements of 1, 2, 4 or 8 bytes, or turns uint8 into float32.
+  void (*strided)(unsigned item_bytes, bool to_float, const StridedLines&);
 };
 
 extern const Kernels kScalar, kAvx2, kAvx512, kNeon;
