@@ -1,4 +1,4 @@
-"""The README's chart: how fast samefeed and its peers make each kind of random batch."""
+"""The manual's chart: how fast samefeed and its peers make each kind of random batch."""
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas

@@ -20,7 +20,7 @@ def record(benchmark):
     def keep(figure):
         benchmark.group = benchmark.group or figure.title
         benchmark.extra_info.setdefault("figures", []).append(asdict(figure))
-        benchmark.extra_info.setdefault("summary", []).append(figure.cells())
+        benchmark.extra_info.setdefault("summary", []).append((*figure.cells(), figure.verdicts()))
         _figures.append(figure)
 
     return keep
@@ -40,7 +40,7 @@ def pytest_terminal_summary(terminalreporter):
     if _figures:
         terminalreporter.section("samefeed beside its peers (medians)")
     for figure in _figures:
-        title, ours, ratios, verdicts = figure.cells()
+        (title, ours, ratios), verdicts = figure.cells(), figure.verdicts()
         terminalreporter.line(f"{title}: {ours}\n    {ratios}" + f"  [{verdicts}]" * bool(verdicts))
 
 

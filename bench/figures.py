@@ -34,17 +34,20 @@ class Figure:
         return min(self.peers[name] for name in rivals) / self.ours
 
     def cells(self):
-        """Its title, our measure, the ratios and the verdicts, as text."""
+        """Its title, our measure and the ratios, as text."""
         scales = _SCALES[self.unit]
         scale, unit = next((each for each in scales if self.ours >= each[0]), scales[-1])
         ratios = (f"{name} {shown(self.ratio(name))}x" for name in self.peers)
-        verdicts = map(self._verdict, self.targets)
         measure = f"{shown(self.ours / scale)} {unit}"
-        return self.title, measure, "; ".join(ratios), "; ".join(verdicts)
+        return self.title, measure, "; ".join(ratios)
+
+    def verdicts(self):
+        """On its targets. They are for whoever tunes, and stay out of the manual."""
+        return "; ".join(map(self._verdict, self.targets))
 
     def _verdict(self, peer):
         low, high = self.targets[peer], self.ceilings.get(peer, math.inf)
-        wanted = f"{low:g}x" if high == math.inf else f"{low:.3g}x to {high:.3g}x"
+        wanted = f"{low:.3g}x" if high == math.inf else f"{low:.3g}x to {high:.3g}x"
         return f"{wanted} {peer}: {'met' if low <= self.ratio(peer) <= high else 'MISSED'}"
 
 

@@ -1,5 +1,6 @@
 """Random batches on one CPU thread."""
 
+import platform
 from functools import partial
 
 import jax
@@ -14,6 +15,11 @@ from workloads import IMAGES, TOKEN_INPUTS, VOCABULARY, images, polygraphy_image
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)  # or it makes int32 when asked for int64
 generator = np.random.default_rng(0)
+ars5 = None
+if platform.machine() == "x86_64":  # Intel builds it for no other CPU
+    import mkl_random
+
+    ars5 = mkl_random.MKLRandomState(0, brng="ARS5")
 
 
 def jax_fastest(draw, **arguments):
@@ -34,6 +40,20 @@ def memory_fill(dtype):
     return partial(np.empty(IMAGES, dtype).view(np.uint8).fill, 1)
 
 
+def ars5_words():
+    return ars5.randint(0, 2**32, IMAGES, np.uint32)
+
+
+def floats_from_ars5_words():
+    """As an expert would, since it has no float32 sampler: in place, through the mantissa."""
+    words = ars5_words()
+    words >>= 9
+    words |= 0x3F800000
+    floats = words.view(np.float32)
+    floats -= 1
+    return floats
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_uniform(compare, one_thread, isa, dtype):
     peers = {
@@ -43,6 +63,10 @@ def test_uniform(compare, one_thread, isa, dtype):
     }
     if dtype != "bfloat16":
         peers["Polygraphy"] = polygraphy_images(dtype)
+    if dtype == "float32" and ars5:
+        assert abs(floats_from_ars5_words().mean() - 0.5) < 0.01
+        peers["mkl_random"] = lambda: ars5.random_sample(IMAGES).astype(np.float32)
+        peers["mkl_random's raw words"] = floats_from_ars5_words
     peers["memory fill"] = memory_fill(dtype)
     targets = {BEST_PEER: 3.5 if dtype == "float32" else 12}
     compare(f"Uniform {dtype}, {isa}", images(dtype), peers, targets)
@@ -75,6 +99,12 @@ def test_integers(compare, one_thread, isa, dtype, count, target):
     peers["memory fill"] = memory_fill(dtype)
     ours = images(dtype, sf.Integers(0, count - 1))
     compare(f"{dtype} in 0..{count - 1}, {isa}", ours, peers, {BEST_PEER: target})
+
+
+@pytest.mark.skipif(ars5 is None, reason="mkl_random needs x86-64")
+def test_raw_words(compare, one_thread, isa):
+    ours = images("uint32", sf.Integers(0, 2**32 - 1))
+    compare(f"Raw 32-bit words, {isa}", ours, {"mkl_random": ars5_words})
 
 
 def test_token_inputs(compare, one_thread, isa):
