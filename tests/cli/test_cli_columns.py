@@ -239,20 +239,19 @@ def test_a_file_that_sorts_its_names_is_joined_only_if_asked_and_by_their_number
     assert np.array_equal(first_batch(relu(), "t.h5", "f*")["x"], table)
 
 
-def test_memory_does_not_grow_with_the_rows():
+def test_an_export_does_not_keep_the_rows_in_memory():
     rows = 1 << 20  # 16 MiB as the model takes them
     table = pd.DataFrame({name: np.arange(rows, dtype="float32") for name in "abcd"})
     table.to_parquet("t.parquet", row_group_size=1 << 14)
     tracemalloc.start()
     try:
-        with fit_file(relu(), "t.parquet", streaming=True) as fit:
-            for first in range(0, rows, 1 << 13):
-                batch = fit.read(np.arange(first, first + (1 << 13), dtype=np.uint64))
+        flags = ["--data=t.parquet", "--batch-size=8192", "--steps=128", "--format=npz"]
+        assert main(["export", "model.onnx", *flags, "-o", "out.npz"]) == 0
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert batch["x"][-1].tolist() == [rows - 1] * 4
-    assert peak < 6 << 20
+    assert np.array_equal(np.load("out.npz")["x"], table)
+    assert peak < 8 << 20
 
 
 @pytest.mark.gpu

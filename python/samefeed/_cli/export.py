@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if args.preprocess or args.tokenizer:  # the feed knows nothing of their files
         check_not_an_input(args.output, data=args.data)
         check_not_an_input(args.output, data=[args.preprocess, args.tokenizer])
-    with fitted_data(args.model, args, pad=True) as fit:
+    with fitted_data(args.model, args, streaming=True, pad=True) as fit:
         description = describe_inputs(args.model, args) if fit is None else fit.description
         if description.sequences and args.format in _NO_SEQUENCES:
             raise TypeError(

@@ -61,9 +61,13 @@ def fit_file(
     values: Mapping[str, Any] | None = None,
     streaming: bool = False,
     preparation: DataPreparation = NO_PREPARATION,
+    any_shapes: bool = False,
     **choices: Any,
 ) -> Iterator[Fit]:
-    """`fit_data` for anything that `open` reads. With `streaming`, what was read is let go."""
+    """`fit_data` for anything that `open` reads. With `streaming`, what was read is let go.
+
+    With `any_shapes`, saved batches may differ in shape, and are then fitted by `fit_batches`.
+    """
     fields, choices = fields or {}, choices | {"values": values}
     with ExitStack() as stack:
         if preparation.tokenizer is not None:
@@ -75,7 +79,8 @@ def fit_file(
             fit = stack.enter_context(pictures)
         else:
             with naming_the_flag(model, lambda: file.open(path), path):
-                fit = stack.enter_context(_fit_arrays(model, path, fields, streaming, **choices))
+                arrays = _fit_arrays(model, path, fields, streaming, any_shapes, **choices)
+                fit = stack.enter_context(arrays)
         yield fit
 
 
@@ -189,6 +194,7 @@ def _fit_arrays(
     path: str | os.PathLike[str],
     fields: Mapping[str, str],
     streaming: bool,
+    any_shapes: bool,
     values: Mapping[str, Any] | None,
     **choices: Any,
 ) -> Iterator[Fit]:
@@ -198,11 +204,9 @@ def _fit_arrays(
     entries, last_row, numbers = _entries(path, hints)
     matches = match_fields(inputs, entries, fields, values or {}, numbers)
     used = list(dict.fromkeys(field for match in matches.values() for field in match.fields))
-    choices |= {
-        "fields": {n: matches[n].field for n in fields} | settled(matches),
-        "values": values,
-    }
-    if streaming and last_row:
+    chosen = {name: matches[name].field for name in fields} | settled(matches)
+    choices |= {"fields": chosen, "values": values}
+    if any_shapes and last_row:
         with closing(_table(path, hints)) as table:
             taking = (each for each in inputs if each.name in matches)
             ranks = {name: len(i.dims or ()) for i in taking for name in matches[i.name].fields}

@@ -80,9 +80,8 @@ def fitted(
     choices |= {"pad": True, "empty_cache": True}
     with ExitStack() as stack:
         if _is_paths(model, data):
-            fit = stack.enter_context(
-                fit_file(model, data, fields, streaming=True, preparation=preparation, **choices)
-            )
+            choices |= {"streaming": True, "any_shapes": True, "preparation": preparation}
+            fit = stack.enter_context(fit_file(model, data, fields, **choices))
         elif any(preparation):
             table = _streaming(_whole_table(model, data), stack)
             fit = fit_prepared(model, table, fields, preparation, **choices)
@@ -111,9 +110,8 @@ class _FieldMatcher:
         spelled = {str(key): key for key in tensors}
         rows = {name: _row_shape(tensors[key]) for name, key in spelled.items()}
         # In a batch that is one sample, a vector would pass for a column.
-        numbers = [
-            n for n in rows if is_table and rows[n] == () and _is_numeric(tensors[spelled[n]])
-        ]
+        columns = (name for name, row in rows.items() if is_table and row == ())
+        numbers = [name for name in columns if _is_numeric(tensors[spelled[name]])]
         are_features = len(numbers) == len(rows) and all(feature_count(e) > 1 for e in self._inputs)
         if not self.fields and not are_features and all(isinstance(key, int) for key in tensors):
             open_inputs = [each.name for each in self._inputs if each.name not in self._values]
