@@ -50,7 +50,7 @@ def build(model: str, feed: sf.Feed, calibrator: Any = None) -> Any:
 def with_qdq(model: str, data: str, batch_size: int, output: str) -> Any:
     done = sf.calibrate(model, data, output, batch_size=batch_size)
     for name, error in done.errors.items():
-        print(f"{name}: {error.relative:.2%} error on {done.rows_aside} rows kept aside")
+        print(f"{name}: {error.relative:.2%} error on {done.rows_aside} rows held out")
     return build(output, input_feed(model, data, batch_size))
 
 

@@ -65,7 +65,7 @@ def test_the_reports_rows_have_no_say_and_can_only_refuse(tmp_path):
 
 
 def test_a_budget_is_never_checked_on_the_row_that_it_was_chosen_on(tmp_path):
-    with pytest.raises(ValueError, match="too little data to keep any aside"):
+    with pytest.raises(ValueError, match="too little data to hold any out"):
         sf.calibrate(branches(), X[:1], tmp_path / "int8.onnx", max_error=0.5)
 
 

@@ -44,7 +44,7 @@ def test_progress_goes_to_stderr_and_then_the_errors_to_stdout(calibrate, tmp_pa
     options = {"batch_size": 4, "fields": {"x": "pixels"}}
     done = sf.calibrate("model.onnx", "rows.npz", "same.onnx", "entropy", **options)
     assert (tmp_path / "int8.onnx").read_bytes() == (tmp_path / "same.onnx").read_bytes()
-    assert "27 to calibrate, 3 kept aside" in out and "field 'pixels'" in out
+    assert "27 to calibrate, 3 held out" in out and "field 'pixels'" in out
     assert re.search(rf"\ny +{done.errors['y'].relative:.2%} ", out)
 
 

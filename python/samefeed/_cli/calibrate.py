@@ -82,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="plain scales, with no smoothing or bias correction",
     )
     group.add_argument(
-        "--eval", metavar="PATH", help="rows to measure on, in place of those kept aside"
+        "--eval", metavar="PATH", help="rows to measure on, in place of those held out"
     )
     group.add_argument(
         "--device",
@@ -125,7 +125,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=at_least(0),
         default=0,
         metavar="N",
-        help="picks the rows to keep aside, and any generated values (default: 0)",
+        help="picks the rows to hold out, and any generated values (default: 0)",
     )
 
 
@@ -224,7 +224,7 @@ def _setup(report: Json) -> Iterator[tuple[str, str]]:
     if "padded" in report:
         yield "Padding", "does not count in the ranges or in the error"
     yield "Method", report["method"]
-    source = "kept aside" if report["eval"] is None else f"of {report['eval']}"
+    source = "held out" if report["eval"] is None else f"of {report['eval']}"
     yield "Rows", f"{report['rows']} to calibrate, {report['rows_aside']} {source} for the error"
     yield (
         "INT8 layers",

@@ -81,7 +81,7 @@ def calibrate(
     eval: Any = None,
     device: Any = "cpu",
 ) -> Calibration:
-    """Write an INT8 Q/DQ model, and measure its error on rows that are kept aside, and its speed.
+    """Write an INT8 Q/DQ model, and measure its error on rows that are held out, and its speed.
 
     Args:
         model: A path, the bytes of a file or a `ModelProto`, in float32 or float16.
@@ -99,14 +99,14 @@ def calibrate(
             the path of a `preprocessor_config.json`.
         tokenizer: For a .txt file or a column of text: a `tokenizer.json`, or a name on the Hub.
         dims: As for `inspect`, and so are `values` and `shapes`.
-        seed: Picks the rows to keep aside, and the values of inputs that the data lacks.
+        seed: Picks the rows to hold out, and the values of inputs that the data lacks.
         force: Replace `output` if it exists. The model and the data are never replaced.
         target: "tensorrt", or "cpu" for the form that ONNX Runtime's CPU kernels fuse.
         max_error: Leave layers in float until every output's `error` is within this share. If
             that cannot be done, it raises ValueError and writes nothing.
         float_dtype: "float16" for all that is not INT8, except where the values overflow it.
         smoothing: Move outliers into the weights and correct biases, where that lowers the error.
-        eval: Rows to measure on, in any form that `data` takes. None of `data` is then kept aside.
+        eval: Rows to measure on, in any form that `data` takes. None of `data` is then held out.
         device: Where the float model runs while its ranges are collected: "cpu" or "cuda".
 
     Returns:
@@ -301,7 +301,7 @@ def _check_rows_aside(split: RowSplit, settings: CalibrationSettings) -> None:
     if settings.max_error is not None and not split.aside:
         raise ValueError(
             "--max-error (max_error= in Python) is checked on rows that calibration never saw, and "
-            "there is too little data to keep any aside; give more, or --eval"
+            "there is too little data to hold any out; give more, or --eval"
         )
     if split.seen_share > _MAX_SEEN_SHARE:
         warn(

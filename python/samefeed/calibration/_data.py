@@ -225,7 +225,7 @@ class _ReleasingSteps:
 
 
 def _for_one_pass(feed: Feed, stack: ExitStack) -> Feed:
-    """A copy at the same epoch that never wraps, or a row kept aside would be calibrated on too."""
+    """A copy at the same epoch that never wraps, or a row held out would be calibrated on too."""
     options = pipeline_of(feed).options()
     if options["last"] == "wrap" and options["transform"] is None:
         options["last"] = "short"

@@ -75,7 +75,7 @@ def warnings_of(done: Calibration, has_budget: bool, is_real: bool) -> Iterator[
             yield f"{len(names)} of {total} layers stay float ({reason}); the first is {names[0]!r}"
     if not done.rows_aside:
         yield (
-            "there is too little data to keep any aside, so the errors are those of the rows that "
+            "there is too little data to hold any out, so the errors are those of the rows that "
             "were calibrated on"
         )
     if drawn := [name for name, each in done.errors.items() if each.random]:

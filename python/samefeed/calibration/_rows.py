@@ -1,4 +1,4 @@
-"""Divides the data into rows to calibrate on and rows that are kept aside to measure the error."""
+"""Divides the data into rows to calibrate on and rows that are held out to measure the error."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -132,7 +132,7 @@ class RowReader:
 
 
 class RowSplit:
-    """The rows to calibrate on, and those to measure on: of `others`, or else some kept aside.
+    """The rows to calibrate on, and those to measure on: of `others`, or else some held out.
 
     Some of the calibration rows are for *tuning*: choices are tried on them. `seen_share` is that
     of `others` which are among the calibration rows, from a sample.
