@@ -2,8 +2,6 @@
 
 import atexit
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 
@@ -12,23 +10,23 @@ class _ExitGuard:
 
     One that was stopped in there would keep h5py's lock, for which closing the file waits forever.
     In pyarrow, it would abort the process.
+
+    A caller holds `lock`, calls `check`, and yields nothing meanwhile. This is no context manager,
+    since one that is written in Python keeps its lock if Ctrl-C arrives as it ends.
     """
 
     def __init__(self) -> None:
-        self._lock, self._shut = threading.RLock(), False
+        self.lock, self._shut = threading.RLock(), False
         atexit.register(self._close)
 
     def _close(self) -> None:
         self._shut = True
-        with self._lock:
+        with self.lock:
             pass
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        with self._lock:
-            if self._shut and threading.current_thread().daemon:
-                raise SystemExit  # which ends a thread quietly
-            yield
+    def check(self) -> None:
+        if self._shut and threading.current_thread().daemon:
+            raise SystemExit  # which ends a thread quietly
 
 
 @cache

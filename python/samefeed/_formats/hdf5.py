@@ -162,8 +162,10 @@ class Hdf5Table(Table):
     def ragged_chunks(self, name: str) -> Iterator[RaggedChunk]:
         """HDF5 gives no length without the row, so each read is sized by the one before."""
         first, count, dtype = 0, 1, self._ragged[name]
+        guard = exit_guard("h5py")
         while first < self.shapes[name][0]:
-            with exit_guard("h5py").entered(), _reading(f"{self._options.path}, dataset {name!r}"):
+            with guard.lock, _reading(f"{self._options.path}, dataset {name!r}"):
+                guard.check()
                 rows = self._file[name][first : first + count]
             values = np.concatenate(rows, dtype=dtype)
             yield RaggedChunk(values, offsets_of(np.fromiter(map(len, rows), np.int64)))
@@ -196,7 +198,8 @@ class Hdf5Table(Table):
     def check(self) -> None:
         """A forked child leaves the writer's buffers alone: they are its parent's to write."""
         if self._written and os.getpid() == self._process:
-            with exit_guard("h5py").entered():
+            with (guard := exit_guard("h5py")).lock:
+                guard.check()
                 for name, (file, version) in self._written.items():
                     flush_if_written(file)
                     check_version(name, file.id.get_vfd_handle(), version)

@@ -94,7 +94,8 @@ class Hdf5Chunks(Decoder):
             return
         first, _, rows = spans[0]
         used: list[Region] = []
-        with self._exit_guard.entered():
+        with self._exit_guard.lock:
+            self._exit_guard.check()
             try:
                 target = self._h5py.h5s.create_simple((len(out), *self._row_shape)), out
                 for first, at, rows in spans:

@@ -72,9 +72,14 @@ class ParquetTable(ArrowTable, Decoder):
         return Chunked(dtype, self, self._text_bytes(name) if dtype.hasobject else 0)
 
     def ragged_chunks(self, name: str) -> Iterator[RaggedChunk]:
+        runs = self._ragged(name, self._small_arrays(name))
         try:
-            with self._exit_guard.entered():
-                yield from self._ragged(name, self._small_arrays(name))
+            while True:
+                with self._exit_guard.lock:
+                    self._exit_guard.check()
+                    if (run := next(runs, None)) is None:
+                        return
+                yield run
         finally:
             check_held(self._path, self._version)
 
@@ -122,7 +127,8 @@ class ParquetTable(ArrowTable, Decoder):
         step = max(_READ_BYTES // max(sum(map(_row_bytes, outs.values())), 1), 1)
         what = f"{self._path}, row group {group} of {list(outs)!r:.100},"
         shared: dict[object, object] = {}
-        with self._exit_guard.entered(), arrow_errors(what):
+        with self._exit_guard.lock, arrow_errors(what):
+            self._exit_guard.check()
             for batch in self._batches(list(outs), [group], step):
                 start, done = done, done + batch.num_rows
                 for name, out in outs.items() if done <= rows else ():

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from samefeed._dtypes import Array, Shape, native_order
+from samefeed._formats.exit_guard import exit_guard
 from samefeed._formats.table import (
     Categories,
     Chunked,
@@ -73,7 +75,8 @@ class ShardedTable(Table):
         self._versions = [version_of(path) for path in paths]
         self._entries: dict[str, _ShardedEntry] = {}
         self._open: OrderedDict[int, _OpenShard] = OrderedDict()
-        self._decoders: dict[bytes, _ShardDecoder] = {}
+        # Weak, since a cycle would keep the shards of a dropped source open.
+        self._decoders: WeakValueDictionary[bytes, _ShardDecoder] = WeakValueDictionary()
         self._categories: dict[str, Categories] = {}
         self.unreadable: dict[str, OSError | ValueError] = {}
         self._mapped: dict[FileMap, None] = {}
@@ -123,6 +126,7 @@ class ShardedTable(Table):
             has, lacks = (path, self._first) if name in names else (self._first, path)
             self.unreadable.setdefault(name, ValueError(f"{lacks} lacks {name!r}, which {has} has"))
         lengths: dict[int, str] = {}
+        self._exit_guard = exit_guard(type(table).__name__)  # for opening shards during a loop
         self.working_bytes = max(self.working_bytes, table.working_bytes)
         self._mapped |= dict.fromkeys(table.maps)
         for name, own in self._options.wanted(names).items():
@@ -197,9 +201,9 @@ class ShardedTable(Table):
         firsts = np.cumsum([0, *(part.rows for part in entry.parts)])
         inner = (_chunk_firsts(part, step) for part in entry.parts)
         starts = np.concatenate([*map(np.add, inner, firsts), firsts[-1:]])
-        if (key := starts.tobytes()) not in self._decoders:
-            self._decoders[key] = _ShardDecoder(starts, firsts, self._decode)
-        return Chunked(entry.type.dtype, self._decoders[key], entry.text_bytes)
+        decoder = _ShardDecoder(starts, firsts, self._decode)
+        decoder = self._decoders.setdefault(starts.tobytes(), decoder)
+        return Chunked(entry.type.dtype, decoder, entry.text_bytes)
 
     def _load(self, name: str) -> list[Any]:
         loaded: list[Any] = []
@@ -248,12 +252,14 @@ class ShardedTable(Table):
 
     def _opened(self, shard: int) -> "_OpenShard":
         if shard not in self._open:
-            if len(self._open) == MAX_OPEN_SHARDS:
-                self._open.popitem(last=False)[1].table.close()
-            path = self.shards[shard]
-            check_version(path, path, self._versions[shard])
-            table = self._table(shard)
-            self._open[shard] = _OpenShard(table, self._own_names(shard, table))
+            with self._exit_guard.lock:
+                self._exit_guard.check()
+                if len(self._open) == MAX_OPEN_SHARDS:
+                    self._open.popitem(last=False)[1].table.close()
+                path = self.shards[shard]
+                check_version(path, path, self._versions[shard])
+                table = self._table(shard)
+                self._open[shard] = _OpenShard(table, self._own_names(shard, table))
         self._open.move_to_end(shard)
         return self._open[shard]
 

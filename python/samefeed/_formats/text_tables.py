@@ -89,6 +89,10 @@ def _scanning(path: Path, opened: AbstractContextManager[BinaryIO]) -> Iterator[
             if getattr(error, "errno", None):
                 raise
             raise ValueError(f"{path} cannot be read: {_reason(error, alias)}") from None
+        except RuntimeError as error:
+            if str(error) != "Query interrupted":  # what DuckDB makes of a signal handler's error
+                raise
+            raise error.__cause__ or KeyboardInterrupt() from None
 
 
 def _literal(value: Any) -> str:

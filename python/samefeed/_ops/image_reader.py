@@ -20,6 +20,7 @@ from samefeed._targets.view import dense_view
 _OUTPUT_DTYPES = ("float32", "float16", "bfloat16")
 # `SideColumns` of csrc/core/image.h. Longer rows are worth a launch of the plain gather.
 _MAX_SIDE_COLUMNS, _MAX_SIDE_ELEMENTS = 4, 256
+_SLICE_BYTES = 128 << 20  # of a larger batch on the host, between which Python sees Ctrl-C
 
 
 class ImageRecipe(NamedTuple):
@@ -80,6 +81,25 @@ def _new_arrays(specs: Specs, rows: int) -> tuple[dict[Name, Array], Outputs]:
     return batch, {name: array.ctypes.data for name, array in batch.items()}
 
 
+def _write_on_host(
+    plan: _core.ImagePlan,
+    slot: Slot,
+    rows: Sequence[int],
+    outputs: Sequence[int],
+    row_bytes: Sequence[int],
+    stored_bytes: int = 0,
+) -> None:
+    """`row_bytes` are the outputs', and `stored_bytes` those of the batch's own `rows`."""
+    most = max(_SLICE_BYTES // max(sum(row_bytes), 1), 1)
+    if slot.rows <= most:
+        return plan.write(slot, rows, outputs, 0)
+    for at in range(0, slot.rows, most):
+        listed = None if slot.listed is None else slot.listed[at : at + most]
+        part = Slot(slot.first + at, min(most, slot.rows - at), slot.step, slot.epoch, listed)
+        places = [start + at * size for start, size in zip(outputs, row_bytes, strict=True)]
+        plan.write(part, [start + at * stored_bytes for start in rows], places, 0)
+
+
 def _is_short(spec: Spec) -> bool:
     fixed = spec.batched and not spec.varying and not spec.ragged
     return fixed and spec.dtype.itemsize in WORD_SIZES and prod(spec.shape) <= _MAX_SIDE_ELEMENTS
@@ -126,6 +146,8 @@ class _DirectReader(Reader):
 
         self._views, self._no_rows = pictures | side, [0] * len(pictures)
         self.specs = {name: spec for name, spec in specs.items() if name in self._views}
+        self._on_host = device == CPU
+        self._row_bytes = [specs[name].batch_bytes(1) for name in self._views]
         self._slow = device == CPU and storage.on_disk(self.specs)
         if device != CPU and pictures:
             # Their allocator may reuse the arrays at once, so they outlast any queued launch.
@@ -158,7 +180,10 @@ class _DirectReader(Reader):
     def read(self, slot: Slot, outputs: Outputs, stream: int) -> None:
         if self._check is not None:
             self._check()
-        self._plan.write(slot, self._no_rows, [outputs[name] for name in self._views], stream)
+        pointers = [outputs[name] for name in self._views]
+        if self._on_host:
+            return _write_on_host(self._plan, slot, self._no_rows, pointers, self._row_bytes)
+        self._plan.write(slot, self._no_rows, pointers, stream)
 
     def arrays(self, slot: Slot) -> dict[Name, Array]:
         batch, outputs = _new_arrays(self.specs, slot.rows)
@@ -179,6 +204,7 @@ class _GatheredReader(Reader):
         ((self._name, self._stored),) = rows.specs.items()
         self.specs, self.capturable = {self._name: spec}, rows.capturable
         self._rows, self._device, self._plan = rows, device, _new_plan(order, device)
+        self._row_bytes = [spec.batch_bytes(1)], self._stored.batch_bytes(1)
         self._in_graphs: list[tuple[_core.Replay, _core.Memory]] = []
         layout = dense_view(None, 0, self._stored.batch_shape(1), self._stored.dtype, device)
         _add_image(self._plan, None, layout, [], recipe, spec)
@@ -191,7 +217,9 @@ class _GatheredReader(Reader):
         if self._device != CPU:
             return self.prefetch(slot)(outputs, stream)
         rows = self._rows.arrays(slot)[self._name]
-        self._plan.write(slot, [rows.ctypes.data], [outputs[self._name]], 0)
+        _write_on_host(
+            self._plan, slot, [rows.ctypes.data], [outputs[self._name]], *self._row_bytes
+        )
 
     def arrays(self, slot: Slot) -> dict[Name, Array]:
         batch, outputs = _new_arrays(self.specs, slot.rows)

@@ -59,7 +59,8 @@ class Chunks:
 
     def _restart(self, entries: set[str]) -> None:
         """From now on these entries are decoded, and no chunk is held."""
-        self._entries, self._held, self._clock, places = entries, 0, 1, self.places
+        self._entries: set[str] = set()  # so that it starts over if Ctrl-C stops it
+        self._held, self._clock, places = 0, 1, self.places
         # Narrow, since there may be a chunk for every row. Places and chunks are stored plus 1,
         # so untouched pages mean "none". Chunks that all fit need only a flag.
         evictable = 0 if self.fit else places
@@ -69,7 +70,7 @@ class Chunks:
         self._unused = range(evictable)
         # The oldest places in order, as of `_queued_at`. One that has been used since is skipped.
         self._queue: Array = np.zeros(0, np.int64)
-        self._queued_at = 0
+        self._queued_at, self._entries = 0, entries
 
     @property
     def fit(self) -> bool:
@@ -158,8 +159,8 @@ class Chunks:
         return np.subtract(self._place_of[chunks], 1, dtype=np.int64)
 
     def _touch(self, places: Array) -> None:
-        self._used_at[places] = np.arange(self._clock, self._clock + len(places))
-        self._clock += len(places)
+        self._clock += len(places)  # first, so that no time is ahead of it after Ctrl-C
+        self._used_at[places] = np.arange(self._clock - len(places), self._clock)
 
     def _admit_in_place(self, chunks: Array) -> None:
         missing = chunks[self._place_of[chunks] == 0]
