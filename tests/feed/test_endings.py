@@ -1,7 +1,9 @@
 """Ctrl-C, the interpreter's exit and a full disk end a program cleanly."""
 
+import contextlib
 import errno
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -9,16 +11,22 @@ import sys
 import tempfile
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 
 import numpy as np
 import pytest
 
 import samefeed as sf
+from native.tools import ROOT
 from samefeed._cli import main
+from support.feed_kinds import EXPECTED_WARNINGS, FILES, KINDS, every_step, feed_of, like, plain
 from support.onnx_models import save
 from support.quantized import mlp, normal
 from support.saved_files import WRITERS
+
+pytestmark = pytest.mark.filterwarnings(EXPECTED_WARNINGS)
 
 GIB = 2**30
 
@@ -55,7 +63,25 @@ def gather(out):
     sf.Feed(source, out.size, order="shuffle").batch(0, out={0: out})
 
 
-@pytest.mark.parametrize("write", [fill, fill_one_row, gather])
+def fill_from_a_table(out):
+    sf.fill(out, sf.Choice([1, 2, 3]))
+
+
+def gather_windows(out):
+    half = sf.Arrays(np.broadcast_to(1.0, out.size // 2))
+    source = sf.concat([half, half]).windows(8)[::-1]
+    sf.Feed(source, out.size // 8).batch(0, out={0: out.reshape(-1, 8)})
+
+
+def crop(out):
+    planes = out.view("float32").reshape(-1, 1, 64, 64)
+    source = sf.Arrays(np.broadcast_to(np.ones((64, 64), "uint8"), (len(planes), 64, 64)))
+    sf.Feed(source, len(planes), ops={0: sf.Image(flip=0.5)}).batch(0, out={0: planes})
+
+
+@pytest.mark.parametrize(
+    "write", [fill, fill_one_row, fill_from_a_table, gather, gather_windows, crop]
+)
 def test_ctrl_c_stops_a_large_batch_early(ctrl_c_once_written, threads, write):
     threads(1)
     out = np.zeros(4 * GIB // 8)  # only the pages that are written take memory
@@ -90,6 +116,121 @@ def test_a_batch_that_is_made_in_slices_has_the_same_bytes(kind, shape, rows, or
             wanted = np.empty_like(found)
             sf.fill(wanted, fields["x"].values, name="x", start=row * shape[0] + start)
             np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("order", ["shuffle", "windows", "chunks"])
+@pytest.mark.parametrize("generated", [False, True], ids=["stored", "generated"])
+def test_pictures_that_are_made_in_slices_have_the_same_bytes(monkeypatch, order, generated):
+    fields = {"image": sf.Field((8, 8, 3), "uint8", sf.Integers(0, 255)), "y": sf.Field((2,))}
+    source = sf.Random(fields, 41) if generated else sf.Arrays(sf.Feed(sf.Random(fields), 41)[0])
+    whole = every_step(feed_of(source, order, last="wrap"))
+    monkeypatch.setattr("samefeed._ops.image_reader._SLICE_BYTES", 3000)
+    assert every_step(feed_of(source, order, last="wrap")) == whole
+
+
+def interrupted(work, point, module=".py"):
+    """Raises KeyboardInterrupt at the `point`-th place in samefeed where Python looks for signals.
+
+    Gives the exception, or else how many such places there were.
+    """
+    passed, ours = count(), (os.path.dirname(sf.__file__), contextlib.__file__)
+
+    def look(frame, event, _):
+        file = frame.f_code.co_filename
+        is_ours = file.startswith(ours) and file.endswith(module)
+        if is_ours and event in ("call", "c_return") and next(passed) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(look)
+        work()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.setprofile(None)
+    return next(passed)
+
+
+def in_another_thread(work):
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(work).result(30)
+    finally:
+        pool.shutdown(wait=False)
+
+
+# Where Python closes a generator that was dropped, it can only report the interrupt.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("tries", [3, pytest.param(40, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_ctrl_c_at_any_point_leaves_a_source_as_good_as_new(tmp_path, kind, tries):
+    """As in a notebook, which keeps the traceback, and so all that its frames hold."""
+    original = KINDS[kind](tmp_path / "data")
+    stored, expected = pickle.dumps(original.source), every_step(original)
+
+    def attempt(point):
+        source, feeds = pickle.loads(stored), []
+
+        def work():
+            feeds.append(like(original, source))
+            return feeds[0][0], feeds[0][1]
+
+        outcome = interrupted(work, point)
+        assert in_another_thread(lambda: every_step(like(original, source))) == expected, point
+        assert [plain(list(feed)) for feed in feeds] == [expected] * len(feeds), point
+        return outcome
+
+    places = attempt(None)
+    points = np.unique(np.linspace(0, places, tries + 2, dtype=int)[1:-1])
+    assert KeyboardInterrupt in {type(attempt(point)) for point in points}
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("form", ["ragged Parquet", "chunked"])
+def test_ctrl_c_at_every_point_of_an_eviction(tmp_path, form):
+    opened = FILES[form](tmp_path / "data")
+    expected = every_step(feed_of(opened()))
+    for point in count():
+        feed = feed_of(opened())
+        outcome = interrupted(lambda feed=feed: (feed[0], feed[1]), point, "/chunks.py")
+        assert every_step(feed) == expected, point
+        if not isinstance(outcome, KeyboardInterrupt):
+            break
+    assert point > 50
+
+
+def test_a_kept_error_of_a_ragged_column_holds_up_no_other_thread(tmp_path):
+    feed = KINDS["ragged Parquet"](tmp_path / "data")
+    with pytest.raises(ValueError, match="Pad") as kept:
+        sf.Feed(sf.open(tmp_path / "data"))
+    assert len(in_another_thread(lambda: every_step(feed))) == 4, kept
+
+
+@pytest.mark.parametrize("tries", [3, pytest.param(15, marks=pytest.mark.stress)])
+@pytest.mark.parametrize(
+    ("name", "line"), [("t.csv", "1,2.5,abc\n"), ("t.jsonl", '{"a": [2.5]}\n')], ids=["CSV", "JSON"]
+)
+def test_ctrl_c_while_text_is_decoded(tmp_path, name, line, tries):
+    """DuckDB catches the interrupt, and raises an error of its own."""
+    (tmp_path / name).write_text(line * 300_000)
+    script = f"""
+        import os, signal, warnings
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        warnings.simplefilter("ignore")
+        sf.open(sys.argv[1])  # which imports all that it needs
+        began = time.monotonic()
+        rows = len(sf.open(sys.argv[1]))
+        for seconds in np.linspace(0, time.monotonic() - began, {tries} + 2)[1:-1]:
+            try:
+                threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+                for _ in range(100):
+                    assert len(sf.open(sys.argv[1])) == rows
+                print("missed")
+            except KeyboardInterrupt:
+                pass
+        print(rows)
+    """
+    assert run(script, tmp_path / name) == ["300000"]
 
 
 def run(script, *arguments):
@@ -142,6 +283,46 @@ def test_exit_with_daemon_threads_inside_native_calls(files):
         print("done")
     """
     assert run(script, *files) == ["done"]
+
+
+def end_while_reading(path, kinds):
+    feeds = [KINDS[kind](path / str(number)) for number, kind in enumerate(kinds)]
+    (path / "feeds").write_bytes(pickle.dumps(feeds))
+    script = """
+        import pickle, warnings
+        sys.path.append(sys.argv[2])  # for a transform
+        warnings.simplefilter("ignore")
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        def forever(feed, begun):
+            while True:
+                for step in range(len(feed)):
+                    feed[step]
+                begun.set()
+
+        with open(sys.argv[1], "rb") as file:
+            feeds = pickle.load(file)
+        live = [(loop, next(loop)) for loop in map(iter, feeds)]
+        events = [threading.Event() for _ in feeds]
+        for pair in zip(feeds, events):
+            threading.Thread(target=forever, args=pair, daemon=True).start()
+        sys.modules["slow exit"] = SlowExit()
+        print(sum(begun.wait(100) for begun in events))
+    """
+    assert run(script, path / "feeds", ROOT / "tests") == [str(len(kinds))]
+
+
+def test_exit_while_every_kind_of_source_is_read(tmp_path):
+    end_while_reading(tmp_path, KINDS)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("kind", KINDS)
+def test_exit_while_several_of_one_kind_are_read(tmp_path, kind):
+    end_while_reading(tmp_path, [kind] * 4)
 
 
 @pytest.mark.parametrize("begun", [True, False])

@@ -4,41 +4,21 @@ import multiprocessing
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 
-import numpy as np
 import pytest
 
 import samefeed as sf
-from support.saved_files import DATA, WRITERS, field_folder
+from support.feed_kinds import EXPECTED_WARNINGS, KINDS, SHORT, every_step, plain
+from support.saved_files import WRITERS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(will decode each chunk|use of fork)")
-
-FIELDS = {"x": sf.Field((40_000,)), "word": sf.Field((), "string")}  # x is made without the GIL
-SHORT = {name: array[:60] for name, array in DATA.items()}
-
-
-def feed_of(source):
-    return sf.Feed(source, 16, order="shuffle")
-
-
-def file_feed(write, path):
-    return feed_of(sf.open(write(path, SHORT), memory=8400))
+pytestmark = pytest.mark.filterwarnings(EXPECTED_WARNINGS)
 
 
 def polygraphy_loader(_):
     return sf.DataLoader(iterations=4, input_metadata={"x": ("float32", (40_000,))})
 
 
-KINDS = {
-    "Random": lambda _: feed_of(sf.Random(FIELDS, 60)),
-    "Arrays": lambda _: feed_of(sf.Arrays(SHORT)),
-    **{form: partial(file_feed, write) for form, write in WRITERS.items()},
-    "samples": lambda path: feed_of(
-        sf.open(field_folder(path, {str(i): x for i, x in enumerate(SHORT["x"])}), memory=5000)
-    ),
-}
 LOADERS = {
     "DataLoader": polygraphy_loader,
     "StreamingDataLoader": lambda path: sf.StreamingDataLoader(WRITERS["polygraphy"](path, SHORT)),
@@ -48,20 +28,13 @@ LOADERS = {
 }
 
 
-def plain(batch):
-    if isinstance(batch, dict | list | tuple):
-        return [plain(each) for each in (batch.values() if isinstance(batch, dict) else batch)]
-    array = np.asarray(batch)
-    return array.tolist() if array.dtype == object else array.tobytes()
-
-
 def start_loop(shared):
     return shared.iter_numpy() if isinstance(shared, sf.OrtDataLoader) else iter(shared)
 
 
 def everything(shared):
     if isinstance(shared, sf.Feed):
-        return [plain(shared[step]) for step in range(len(shared))]
+        return every_step(shared)
     return plain(list(start_loop(shared)))
 
 
@@ -103,8 +76,9 @@ def in_use(tmp_path):
     return shared, {kind: everything(each) for kind, each in shared.items()}
 
 
-def test_spawn(in_use):
-    run_child("spawn", *in_use)
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])  # the latter is Python 3.14's default
+def test_a_new_interpreter(in_use, method):
+    run_child(method, *in_use)
 
 
 def test_forks_while_other_threads_are_reading(in_use):

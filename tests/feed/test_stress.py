@@ -4,7 +4,9 @@ import gc
 import os
 import resource
 import threading
+import time
 from collections import deque
+from contextlib import suppress
 from itertools import chain, islice, repeat
 from pathlib import Path
 
@@ -13,10 +15,11 @@ import onnxruntime
 import pytest
 
 import samefeed as sf
+from support.feed_kinds import EXPECTED_WARNINGS, FILES, KINDS, feed_of
 from support.onnx_models import lookup
 from support.saved_files import WRITERS
 
-pytestmark = pytest.mark.stress
+pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings(EXPECTED_WARNINGS)]
 
 MILLION = 1_000_000
 SMALL = sf.Random({"ids": sf.Field((8,), "int64", sf.Integers(0, 8))})
@@ -79,6 +82,36 @@ def test_a_million_shuffled_batches_over_many_epochs():
 def test_epochs_over_a_file_that_is_opened_again_and_again(tmp_path, form):
     path = WRITERS[form](tmp_path / "data", {"x": np.ones((16, 64))})
     check_flat((list(sf.Feed(sf.open(path, memory=8192), 4)) and 0 for _ in repeat(0)), 300)
+
+
+def check_flat_for_a_while(passes):
+    """For passes of any speed. An allocator's arena is taken once, but a leak shows every time."""
+    deque(islice(passes, 5), 0)
+    began = time.process_time()
+    deque(islice(passes, 10), 0)
+    count = max(int(10 / (time.process_time() - began)), 50)  # for about a second
+    for _ in range(2):
+        with suppress(AssertionError):
+            return check_flat(passes, count)
+    check_flat(passes, count)
+
+
+def test_a_leak_of_one_small_batch_a_pass_is_caught():
+    feed, leaked = KINDS["Arrays"](None), []
+    with pytest.raises(AssertionError):
+        check_flat_for_a_while(leaked.append(feed[0]) for _ in repeat(0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_epochs_over_every_kind_of_source(tmp_path, kind):
+    feed = KINDS[kind](tmp_path / "data")
+    check_flat_for_a_while(len(list(feed)) for _ in repeat(0))  # whole ones, which leave no thread
+
+
+@pytest.mark.parametrize("form", [form for form in FILES if form not in WRITERS])
+def test_a_table_or_folder_that_is_opened_again_and_again(tmp_path, form):
+    opened = FILES[form](tmp_path / "data")
+    check_flat_for_a_while(len(list(feed_of(opened()))) for _ in repeat(0))
 
 
 @pytest.mark.gpu

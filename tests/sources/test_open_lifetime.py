@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import samefeed as sf
-from support.saved_files import DATA, WRITERS, chunked, hdf5, same_batches
+from support.feed_kinds import ALL_WRITERS, EXPECTED_WARNINGS, FILES, feed_of, plain
+from support.saved_files import DATA, chunked, hdf5, same_batches
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(will decode each chunk|use of fork)")
+pytestmark = pytest.mark.filterwarnings(EXPECTED_WARNINGS)
 
 
 def open_files():
@@ -28,9 +29,9 @@ def shuffled(source):
 EXPECTED = [shuffled(sf.Arrays(DATA))[step] for step in range(13)]
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", ALL_WRITERS)
 def test_a_closed_source_says_so_and_holds_no_file(tmp_path, form):
-    path = WRITERS[form](tmp_path / "data")
+    path = ALL_WRITERS[form](tmp_path / "data")
     before = open_files()
     with sf.open(path) as source:
         feeds = [sf.Feed(source[:99], 8, copy=copy) for copy in (True, False)]
@@ -51,24 +52,56 @@ def test_a_closed_source_says_so_and_holds_no_file(tmp_path, form):
     assert open_files() <= before
 
 
-@pytest.mark.parametrize("form", ["contiguous", "npz", "safetensors"])
+@pytest.mark.parametrize("form", [form for form in FILES if form not in ALL_WRITERS])
+def test_a_closed_source_says_so_through_ops_and_other_sources(tmp_path, form):
+    opened = FILES[form](tmp_path / "data")
+    before = open_files()
+    with opened() as source:
+        parts = source, source[[3, 1] * 9], sf.concat([source[9:], source[:9]])
+        feeds = [*map(feed_of, parts), feed_of(sf.mix(parts, [1, 2, 3])[:60])]
+        kept = [feed[0] for feed in feeds]
+        copies = plain(kept)
+    for feed in feeds:
+        with pytest.raises(ValueError, match="data is closed"):
+            feed[1]
+    assert plain(kept) == copies
+    del feeds, feed, parts
+    gc.collect()
+    assert open_files() <= before
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_a_dropped_source_frees_its_files_without_waiting_for_the_collector(tmp_path, form):
+    opened = FILES[form](tmp_path / "data")
+    opened().close()  # so that its libraries have opened what they keep
+    gc.disable()
+    try:
+        before = open_files()
+        assert len(list(feed_of(opened()))) == 4
+        assert open_files() <= before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("form", ["contiguous", "npz", "safetensors", "Arrow"])
 @pytest.mark.parametrize("copy", [True, False])
 def test_a_map_whose_file_was_cut_is_not_touched(tmp_path, form, copy):
-    path = WRITERS[form](tmp_path / "data")
+    path = ALL_WRITERS[form](tmp_path / "data")
     feed = sf.Feed(sf.open(path), 8, copy=copy)
     os.truncate(path, 100)
     with pytest.raises(OSError, match=r"data was cut from \d+ to 100 bytes"):
         feed[20]
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", ALL_WRITERS)
 def test_a_pickle_holds_the_path_and_the_subset(tmp_path, monkeypatch, form):
-    WRITERS[form](tmp_path / "data")
+    ALL_WRITERS[form](tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     feed = sf.Feed(sf.open("data", {"a": "x"}).split(0.7, seed=1)[0], 16, order="blocks")
     saved = pickle.dumps(feed)
     monkeypatch.chdir(tmp_path.parent)
-    assert len(saved) < 1500 and b"samefeed._" not in saved
+    paths = sum(len(bytes(shard)) for shard in tmp_path.glob("data/part-*"))
+    assert len(saved) < 1500 + paths and b"samefeed._" not in saved
     same_batches(pickle.loads(saved), feed)
 
 
@@ -97,7 +130,8 @@ def finish(loops):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_other_processes(tmp_path, method):
     forms = ["contiguous", "mixed", "compressed npz", "polygraphy"]
-    feeds = [shuffled(sf.open(WRITERS[form](tmp_path / form), memory=5000)) for form in forms]
+    forms += ["Parquet", "Parquet shards", "HDF5 shards"]
+    feeds = [shuffled(sf.open(ALL_WRITERS[form](tmp_path / form), memory=5000)) for form in forms]
     loops = [iter(feed) for feed in feeds]
     for loop in loops:
         next(loop)  # so that threads are reading as the child starts
@@ -111,17 +145,17 @@ def test_other_processes(tmp_path, method):
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize("form", ["mixed", "compressed npz"])
+@pytest.mark.parametrize("form", ["mixed", "compressed npz", "Parquet", "Parquet shards"])
 def test_threads_share_a_small_cache(tmp_path, form):
-    feed = shuffled(sf.open(WRITERS[form](tmp_path / "data"), memory=5000))
+    feed = shuffled(sf.open(ALL_WRITERS[form](tmp_path / "data"), memory=5000))
     with ThreadPoolExecutor(4) as pool:
         same_batches(pool.map(feed.batch, list(range(13)) * 4), EXPECTED * 4)
 
 
-@pytest.mark.parametrize("form", ["chunked", "contiguous"])
+@pytest.mark.parametrize("form", ["chunked", "contiguous", "Parquet", "Arrow shards"])
 def test_an_abandoned_loop_leaves_no_thread(tmp_path, form):
     before = set(threading.enumerate())
-    loop = iter(sf.Feed(sf.open(WRITERS[form](tmp_path / "data"), memory=5000), 8))
+    loop = iter(sf.Feed(sf.open(ALL_WRITERS[form](tmp_path / "data"), memory=5000), 8))
     next(loop)
     assert len(set(threading.enumerate()) - before) == 1
     del loop
