@@ -20,6 +20,13 @@ STRESS = [
     "pooled_memory",
     "shared_devices",
 ]
+THREADED = [
+    checks.thread_counts,
+    checks.gathers,
+    checks.transposed_gathers,
+    checks.composite_gathers,
+    checks.large_ops,
+]
 # These reach the bindings, DLPack and, through the stand-in, the CUDA kernels.
 PYTHON_TESTS = [
     "tests/device/test_hand_over.py",
@@ -34,6 +41,9 @@ PYTHON_TESTS = [
     "tests/device/test_ragged_kernel.py",
     "tests/device/test_image_kernel.py",
     "tests/device/test_fill_kernel.py",
+    "tests/device/test_tables_on_device.py",
+    "tests/device/test_device_dims.py",
+    "tests/orders/test_weighted.py",
     "tests/native/test_all_finite.py",
     "tests/sources/test_arrays.py",
     "tests/feed/test_feed.py",
@@ -87,7 +97,7 @@ def test_every_job_stays_in_bounds(check):
     perform(ADDRESS.command("jobs"), check)
 
 
-@pytest.mark.parametrize("check", [checks.thread_counts, checks.gathers])
+@pytest.mark.parametrize("check", THREADED)
 def test_the_tasks_of_a_batch_do_not_race(check):
     perform(THREAD.command("jobs"), check)
 

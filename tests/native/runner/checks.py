@@ -1,18 +1,19 @@
 """Each check compares a `Runner` with the reference, on every instruction set that it has."""
 
+from functools import partial
 from itertools import product
 from math import prod
 
 import numpy as np
 
 from native.runner.client import STREAM, Order
-from reference import composites, dtypes, images, orders
+from reference import composites, dims, dtypes, images, orders
 from reference.conversions import convert
-from reference.distributions import Integers, Normal, Prefix, Uniform
-from reference.philox import Stream
+from reference.distributions import Choice, Integers, Normal, Prefix, Uniform
+from reference.philox import Stream, field_id
 from samefeed import Pack, Pad
 from samefeed._sources.subset import Subset
-from support import image_cases, ragged_cases
+from support import finite_cases, image_cases, ragged_cases
 from support.conversion_cases import hard_values
 from support.stream_cases import (
     EDGES,
@@ -207,13 +208,14 @@ def shuffled_fills(runner):
             assert_same_bytes(got, expected, f"{case} on {isa}")
 
 
+def _noise(random, dtype, *shape):
+    data = random.bytes(prod(shape) * np.dtype(dtype).itemsize)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
 def _layouts(random):
     """Groups of arrays of one length, each with the dtype that it leaves in."""
-
-    def noise(dtype, *shape):
-        data = random.bytes(prod(shape) * np.dtype(dtype).itemsize)
-        return np.frombuffer(data, dtype).reshape(shape)
-
+    noise = partial(_noise, random)
     for width in (*range(1, 70), 127, 128, 129, 255, 256, 257, 513, 1025):
         yield [(noise("uint8", 301, width), "uint8")]
     for dtype in ("int8", "float16", "int32", "float64"):
@@ -227,10 +229,37 @@ def _layouts(random):
     yield [(noise("int32", 3001, 67), "int32"), (noise("int8", 3001), "int64")]
 
 
-def gathers(runner):
+def _transposed(random):
+    """As `_layouts`: views whose neighbours in the output lie far apart."""
+
+    def each_way(views):
+        return [(view, to) for view in views for to in {view.dtype.name: 0, "float32": 0}]
+
+    sides = [(1, 1), (3, 5), (2, 17), (7, 33), (4, 64), (3, 67)]
+    for channels, dtype in product(range(1, 6), ("uint8", "float16", "float32")):
+        stored = [_noise(random, dtype, 5, *each, channels) for each in sides]
+        views = [each.transpose(0, 3, 1, 2) for each in stored]  # NHWC as NCHW
+        views += [views[3][..., 1:-1], views[3][:, ::-1], views[3][..., ::-1]]
+        views.append(_noise(random, dtype, 5, channels, 7, 33).transpose(0, 2, 3, 1))  # and back
+        yield [*each_way(views), (views[3], "float16"), (views[5], "bfloat16")]
+    yield each_way([_noise(random, "uint8", 9, 101, 103, 3).transpose(0, 3, 1, 2)])  # many tasks
+    for dtype in ("uint8", "int16", "float32", "float64"):
+        shapes = [(2, 9), (8, 8), (17, 33), (65, 31)]
+        yield each_way([_noise(random, dtype, 7, *each).transpose(0, 2, 1) for each in shapes])
+        tables = [_noise(random, dtype, width, 301).T for width in (2, 7, 16, 41)]  # Fortran's
+        yield each_way([*tables, np.asfortranarray(_noise(random, dtype, 301, 3, 11))])
+        yield each_way([_noise(random, dtype, 301) for _ in range(41)])  # a column each
+        yield each_way(_noise(random, dtype, 301, 19).T)  # columns that lie side by side
+
+
+def transposed_gathers(runner):
+    gathers(runner, _transposed)
+
+
+def gathers(runner, layouts=_layouts):
     random = np.random.default_rng(0)
     runner.send("threads", 3)
-    for columns, kind in product(_layouts(random), ("sequential", "shuffle")):
+    for columns, kind in product(layouts(random), ("sequential", "shuffle")):
         n = len(columns[0][0])
         for size, step in ((n, 0), (n - 2, 1)):  # every row; then a batch that wraps
             rows = orders.rows(n, size, step, order=kind, last="wrap", seed=SEED)
@@ -262,6 +291,61 @@ def pictures(runner):
             assert_same_bytes(got, expected, f"{op} of {stored.shape} to {to} on {isa}")
 
 
+def large_ops(runner):
+    """Enough to be spread over threads."""
+    runner.send("threads", 3)
+    rows = ragged_cases.random_rows(300, 900, "int16", (3,))
+    values, offsets = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+    order, slot = Order(SEED, 300, kind="shuffle"), (0, 300, 0, 0)
+    numbers = orders.rows(300, 300, 0, order="shuffle", seed=SEED)
+    for op in Pad(7, side="left", mask="a"), Pack("a", "b"):
+        wanted = ragged_cases.expected(rows, numbers, op, dict.fromkeys("xab", "int64"))
+        for name, form in op._forms("x").items():
+            got = runner.ragged(values, offsets, form, "int64", order, slot)
+            assert_same_bytes(got, wanted[name].ravel(), f"{form} on threads")
+    stored, op = image_cases.pictures(40, 64, 67, 3), image_cases.augment()
+    expected = images.exact(stored, images.draws(SEED, 2, range(40)), op, "float32").ravel()
+    got = runner.image(stored, op, "float32", Order(SEED, 40), (0, 40, 0, 2))
+    assert_same_bytes(got, expected, "pictures on threads")
+
+
+def mapped_rows(runner):
+    """The nodes that `composite_gathers` lacks: listed rows of a reversed slice."""
+    leaf, stage, lookup, plain = 0, 1, 3, (0, 0, 0)
+    tokens, listed = np.arange(1000, dtype="uint16"), np.arange(700, dtype="uint64") * 7 % 300
+    nodes = [
+        (lookup, 1, 0, 1, 0, listed.tobytes(), *plain),
+        (stage, 2, 999, -3, 0, b"", *plain),
+        (leaf, 0, 0, 1, 0, b"", *plain),
+    ]
+    found = runner.gather_composite(tokens, [0], nodes, 1, Order(SEED, 700), (0, 700, 0, 0))
+    assert_same_bytes(found, 999 - 3 * listed.astype("int64"), "listed rows of a slice")
+
+
+def drawn_sizes(runner):
+    """As _sources/varying.py draws a `Dim`'s: an unbatched row of 64 steps at a time."""
+    stream = Stream(SEED, field_id("samefeed.dim/length"))
+    for sizes, block in product((Integers(8, 512), Choice((16, 64, 256), (5, 0, 1))), (0, 2**40)):
+        expected = np.array([dims.size(SEED, "length", sizes, 64 * block + n) for n in range(64)])
+        for isa in runner.each_isa():
+            case, slot = Case(sizes, "int64"), (0, 0, block, 0)
+            got = runner.fill_rows(case, 64, Order(SEED), slot, stream, batched=False)
+            assert_same_bytes(got, expected, f"{sizes} on {isa}")
+
+
+def finite_checks(runner):
+    for dtype in finite_cases.FLOATS:
+        finite, others = finite_cases.finite_and_not(dtype)
+        assert runner.all_finite(finite, dtype), dtype
+        for count, lead in product((1, 3, 7, 8, 9, 33, 67), (0, 1, 6)):
+            values = finite[-count:].copy()
+            assert runner.all_finite(values, dtype, lead), (dtype, count)
+            for at in {0, count // 2, count - 1} if others.size else ():
+                spoilt = values.copy()
+                spoilt[at] = others[(at * 37 + lead) % others.size]
+                assert not runner.all_finite(spoilt, dtype, lead), (dtype, count, at)
+
+
 CHECKS = [
     published_answers,
     every_distribution,
@@ -279,6 +363,11 @@ CHECKS = [
     composite_gathers,
     shuffled_fills,
     gathers,
+    transposed_gathers,
     ragged_gathers,
     pictures,
+    large_ops,
+    mapped_rows,
+    drawn_sizes,
+    finite_checks,
 ]

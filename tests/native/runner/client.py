@@ -124,10 +124,12 @@ class Runner:
         """Elements of a stream, written `lead` bytes into a cache line."""
         return self.fill_rows(case, 1, Order(stream.seed), (first, count, 0, 0), stream, lead, to)
 
-    def fill_rows(self, case, row_elements, order, slot, stream=STREAM, lead=0, to=None):
+    def fill_rows(
+        self, case, row_elements, order, slot, stream=STREAM, lead=0, to=None, batched=True
+    ):
         to = to or case.dtype
         self.send("plan", *order.arguments())
-        self.send("fill", *_recipe(case), row_elements, 1, stream.id, DTYPES[to].number)
+        self.send("fill", *_recipe(case), row_elements, int(batched), stream.id, DTYPES[to].number)
         return self._run(slot, lead, [to])[0]
 
     def gather(self, columns, order, slot, lead=0):
@@ -170,6 +172,9 @@ class Runner:
             *(len(constants), *(number for pair in constants for number in pair)),
         )
         return np.frombuffer(found, DTYPES[to].numpy)
+
+    def all_finite(self, values, dtype, lead=0):
+        return bool(self.ask("finite", lead, values.tobytes(), dtype.number))
 
     def rows(self, order, slot, weights=None, indices=None):
         self.send("plan", *order.arguments())

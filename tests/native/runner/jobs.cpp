@@ -6,6 +6,7 @@
 #include <string>
 
 #include "buffer.h"
+#include "cpu/finite.h"
 #include "cpu/float_mode.h"
 #include "cpu/isa.h"
 #include "cpu/rows.h"
@@ -94,6 +95,7 @@ class Session {
     if (job == "spoil_float_mode") return spoil_float_mode();
     if (job == "restore_float_mode") return void(fesetenv(FE_DFL_ENV));
     if (job == "flushes_to_zero") return answer("y", flushes_to_zero());
+    if (job == "finite") return check_finite();
     if (job == "plan") return start_plan();
     if (job == "fill") return add_fill();
     if (job == "column") return add_column();
@@ -111,6 +113,12 @@ class Session {
     std::string names;
     for (const std::string& name : cpu::supported_isas()) names += name + " ";
     answer(names.data(), names.size());
+  }
+
+  static void check_finite() {
+    const Buffer values = bytes(number());
+    const DType dtype = DType(number());
+    answer("y", cpu::all_finite(values.data(), values.size() / item_size(dtype), dtype));
   }
 
   void start_plan() {
