@@ -1,9 +1,11 @@
 """`samefeed bench` under torchrun."""
 
 import json
+import os
 import re
 import shlex
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -11,7 +13,7 @@ import pytest
 
 import samefeed as sf
 from samefeed._bench.figures import Timings, figures
-from samefeed._bench.ranks import Job, Shard
+from samefeed._bench.ranks import Job, Shard, joined_job
 from samefeed._cli import bench, main
 from samefeed._cli.report import show_report
 from samefeed._device import Device
@@ -139,3 +141,13 @@ def test_torchrun_and_a_shard_contradict(monkeypatch, capsys):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     assert main(["bench", "--shard=0/2"]) == 1
     assert "leave out --shard" in capsys.readouterr().err
+
+
+def test_what_gloo_prints_as_it_connects_stays_out_of_the_report(monkeypatch, capfd):
+    distributed = Mock(init_process_group=lambda _: os.write(1, b"[Gloo] Rank 0 is connected"))
+    monkeypatch.setattr("samefeed._bench.ranks.under_torchrun", lambda: True)
+    monkeypatch.setattr("samefeed._bench.ranks.require", lambda _: distributed)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with joined_job(None):
+        os.write(1, b"{}")
+    assert tuple(capfd.readouterr()) == ("{}", "[Gloo] Rank 0 is connected")

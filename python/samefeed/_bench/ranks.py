@@ -90,7 +90,13 @@ def joined_job(shard: Shard | None) -> Iterator[Job]:
     if shard is not None:
         raise ValueError("torchrun gives each rank its shard; leave out --shard, or run it alone")
     distributed = require("torch.distributed")
-    distributed.init_process_group("gloo")  # It carries only results, so no GPU is involved.
+    output = os.dup(1)
+    try:
+        os.dup2(2, 1)  # The Gloo of torch 2.10 prints a greeting, which would spoil --json.
+        distributed.init_process_group("gloo")  # It carries only results, so no GPU is involved.
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
     try:
         shard = Shard(distributed.get_rank(), distributed.get_world_size())
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
