@@ -15,11 +15,15 @@ from pathlib import Path
 
 import samefeed
 from samefeed._bench.api import BenchResult
+from samefeed._bench.comparison import Comparison
 from samefeed._cli.app import _parser
+from samefeed._feed.seeded import Context
 from samefeed._sources.file import File
+from samefeed._sources.image_folder import ImageFolder
 from samefeed._targets.buffer import Buffer
 from samefeed.calibration._accuracy import OutputError
 from samefeed.calibration._calibrate import Calibration
+from samefeed.calibration._speed import Speed
 
 LIST = Path(__file__).parent / "pinned" / "public.json"
 # Classes that have no public name, but whose objects users get.
@@ -29,6 +33,10 @@ RETURNED = {
     "<a benchmark>": BenchResult,
     "<a calibration>": Calibration,
     "<an output's error>": OutputError,
+    "<a calibration's speed>": Speed,
+    "<a comparison>": Comparison,
+    "<a folder of pictures>": ImageFolder,
+    "<a seeded context>": Context,
 }
 PROTOCOLS = """__call__ __len__ __bool__ __iter__ __next__ __getitem__ __enter__ __exit__ __dlpack__
     __dlpack_device__ __cuda_array_interface__""".split()  # noqa: SIM905
@@ -57,6 +65,9 @@ def of_function(function, skipped=0):
 def members(label, kind):
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
         yield f"{label}.{field.name}", []
+    for name in inspect.get_annotations(kind) if kind in RETURNED.values() else ():
+        if not name.startswith("_"):
+            yield f"{label}.{name}", []
     for name in dir(kind):
         if name in PROTOCOLS or not name.startswith("_"):
             member = getattr(kind, name)

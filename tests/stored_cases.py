@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import struct
+import tempfile
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -66,6 +67,36 @@ def ragged():
     return sf.Arrays({"x": sf.Ragged([Y[: n % 7] for n in Y]), "y": Y})
 
 
+def table_fields():
+    length = sf.Dim("length", sf.Choice([1, 4], [2, 1]))
+    return {
+        "choice": sf.Field((length,), "float16", sf.Choice([0.5, 3, -7], [1, 0, 2])),
+        "zipf": sf.Field((3,), "int64", sf.Zipf(5, 10**9, 1.2)),
+        "uniform": sf.Field((2,), "float32", sf.Uniform([0, 10], [1, 20])),
+        "normal": sf.Field((2,), "float32", sf.Normal([0, 10], 2)),
+        "integers": sf.Field((2,), "int16", sf.Integers(0, [3, 999])),
+    }
+
+
+def arrow_table():
+    import pyarrow as pa
+
+    columns = {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), 3), "y": Y}
+    columns["ids"] = [Y[: 1 + n % 7].tolist() for n in Y]
+    columns["kind"] = pa.array(["cab"[n % 3] for n in Y]).dictionary_encode()
+    return pa.table(columns | {"word": [f"größe {n}" for n in Y]})
+
+
+def with_context(batch, context):
+    """feed-seeded.pickle names it."""
+    return [batch, context.epoch, context.step, context.rows.tolist(), context.seed]
+
+
+def loader():
+    return sf.Feed(sf.Arrays(Y), 4, order="shuffle", seed=7, shard=(1, 2)).loader()
+
+
+SEEDED = sf.seeded(with_context)
 FEEDS = {
     "dims": lambda: sf.Feed(sf.Random(varying_fields()), 2, seed=9, steps=6),
     "endless": lambda: sf.Feed(sf.Random(FIELDS), 3, seed=2**63 + 1, steps=4),
@@ -104,6 +135,37 @@ FEEDS = {
         ops={"x": sf.Image((3, 4), crop="random", padding=1, flip=0.5, mean=(0.1, 0.2, 0.3))},
     ),
     "exported-json": lambda: sf.Feed(sf.open("inputs.json")),
+    "tables": lambda: sf.Feed(sf.Random(table_fields(), 11), 3, order="shuffle", seed=8),
+    "seeded": lambda: sf.Feed(sf.Arrays(Y), 4, order="shuffle", shard=(1, 2), transform=SEEDED),
+    "split-workers": lambda: sf.Feed(sf.Arrays(Y), 4, split_workers=False),
+    "parquet-shards": lambda: sf.Feed(
+        sf.open("shards", {"a": "x", "y": "y"}, memory=300), 4, order="chunks"
+    ),
+    "parquet-blocks": lambda: sf.Feed(
+        sf.open("shards/part-1.parquet", ["x"], memory=150), 4, order="blocks"
+    ),
+    "parquet-ragged": lambda: sf.Feed(
+        sf.open("shards/*.parquet"),
+        4,
+        order=sf.Buckets("ids", 3),
+        ops={"ids": sf.Pad(-1, length=5, side="left", lengths="n")},
+    ),
+    "arrow-file": lambda: sf.Feed(
+        sf.open("table.arrow")[Y % 3 > 0], 4, order="blocks", ops={"ids": sf.Pack("at", "places")}
+    ),
+    "arrow-table": lambda: sf.Feed(
+        sf.Arrays(arrow_table()).split(0.8, 2)[0], 4, order="chunks", ops={"ids": sf.Pad()}
+    ),
+    "csv": lambda: sf.Feed(sf.open("table.csv"), 4, order="shuffle"),
+    "json-lines": lambda: sf.Feed(
+        sf.open("table.jsonl"), 4, order="shuffle", ops={"ids": sf.Pad()}
+    ),
+    "pictures-centred": lambda: sf.Feed(
+        sf.open_images("photos", 4),
+        2,
+        ops={"image": sf.Image(2, scale=1, std=(1, 2, 4), layout="HWC")},
+        dtypes={"image": "float16"},
+    ),
 }
 
 
@@ -111,6 +173,13 @@ def midway(feed):
     feed.set_epoch(2)
     next(iter(feed))
     return feed
+
+
+def two_steps_in(loader):
+    """After only one, a loader takes the pass for a peek."""
+    loader.set_epoch(2)
+    list(islice(loader, 2))
+    return loader
 
 
 def resumed(feed):
@@ -134,6 +203,7 @@ PICKLES = {
     "StreamingDataLoader": lambda: sf.StreamingDataLoader(["inputs.json"]),
     "OrtDataLoader": lambda: after_a_pass(sf.OrtDataLoader(X, Y, batch_size=5, seed=2)),
     "DummyDataset": dummy,
+    "torch-loader": lambda: two_steps_in(loader()),
     "DummyDatasetV2": lambda: after_a_pass(sf.DummyDatasetV2((2,), (1,), seed=4)),
     "BaseDataLoader": lambda: after_a_pass(sf.BaseDataLoader(dummy(), 2, shuffle=True, seed=6)),
     "CalibrationReader-feed": lambda: after_a_pass(
@@ -155,6 +225,8 @@ def _plain(value):
         return [[name, _plain(each)] for name, each in value.items()]
     if isinstance(value, list | tuple):
         return [type(value).__name__, *map(_plain, value)]
+    if hasattr(value, "numpy"):  # a torch tensor
+        return _plain(value.numpy())
     if isinstance(value, np.ndarray):
         content = value.tolist() if value.dtype.hasobject else value.tobytes().hex()
         return [value.dtype.name, value.shape, content]
@@ -185,8 +257,8 @@ def movable_pickle(value):
         return struct.pack("<I", len(os.fsencode(path))) + os.fsencode(path)
 
     data = pickle.dumps(value, 3)
-    for path in FOLDER.iterdir():
-        data = data.replace(spelled(path), spelled(path.name))
+    for path in FOLDER.rglob("*"):
+        data = data.replace(spelled(path), spelled(path.relative_to(FOLDER)))
     return data
 
 
@@ -201,6 +273,50 @@ def _write_files():
     Path("index.json").write_text('{"pickles": {}, "states": {}}')
 
 
+def _write_tables():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = arrow_table()
+    Path("shards").mkdir()
+    for number, part in enumerate([table[:9], table[9:]]):
+        pq.write_table(part, f"shards/part-{number}.parquet", row_group_size=4)
+    with pa.ipc.new_file("table.arrow", table.schema) as file:
+        file.write_table(table, 9)
+    rows = table.select(["y", "ids", "word"]).to_pylist()
+    Path("table.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("table.csv").write_text("y;half;odd\n" + "".join(f"{n};{n / 2};{n % 2 > 0}\n" for n in Y))
+
+
+def model():
+    from support.onnx_models import build
+
+    weights = np.cos(np.arange(12, dtype=np.float32)).reshape(3, 4)
+    return build("float[batch, 3] x", "y = MatMul(x, w)", "float[batch, 4] y", w=weights)
+
+
+def results(folder):
+    """What `bench`, `compare` and `calibrate` give today. Their figures are this machine's."""
+    given = model().SerializeToString()
+    timed = sf.bench(given, batch_size=3, steps=8)
+    loaded = sf.bench(given, batch_size=3, steps=8, concurrency=2, rate=1e4)
+    return {
+        "bench": timed,
+        "bench-under-load": loaded,
+        "compare": sf.compare(given, given, batch_size=3, steps=8),
+        "calibration": sf.calibrate(given, {"x": X}, Path(folder, "int8.onnx"), target="cpu"),
+    }
+
+
+def _write_results():
+    Path("results").mkdir()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, result in results(folder).items():
+            Path(f"results/{name}.pickle").write_bytes(pickle.dumps(result, 3))
+            if name != "calibration":
+                Path(f"results/{name}.json").write_text(json.dumps(result.to_dict()) + "\n")
+
+
 def _add_new_cases():
     index = json.loads(Path("index.json").read_text())
     for name in PICKLES.keys() - index["pickles"].keys():
@@ -210,12 +326,24 @@ def _add_new_cases():
     for name in FEEDS.keys() - index["states"].keys():
         feed = resumed(FEEDS[name]())
         index["states"][name] = {"state": feed.state_dict(), "then": continued(feed)}
+    if "loader" not in index:
+        state = json.loads(json.dumps(two_steps_in(loader()).state_dict()))
+        (resuming := loader()).load_state_dict(state)
+        index["loader"] = {"state": state, "then": continued(resuming)}
     Path("index.json").write_text(json.dumps(index, indent=1, sort_keys=True) + "\n")
 
 
-if __name__ == "__main__":
+def main():
     FOLDER.mkdir(exist_ok=True)
     os.chdir(FOLDER)
-    if not Path("index.json").exists():
-        _write_files()
+    writers = {"index.json": _write_files, "shards": _write_tables, "results": _write_results}
+    for name, write in writers.items():
+        if not Path(name).exists():
+            write()
     _add_new_cases()
+
+
+if __name__ == "__main__":
+    import stored_cases  # under the name by which the tests know `with_context`
+
+    stored_cases.main()

@@ -13,15 +13,28 @@ import pytest
 
 import public_surface
 import samefeed as sf
-from stored_cases import EXPORTS, FEEDS, FOLDER, PICKLES, continued, exported_feed
+from stored_cases import (
+    EXPORTS,
+    FEEDS,
+    FOLDER,
+    PICKLES,
+    continued,
+    exported_feed,
+    loader,
+    model,
+    results,
+)
 
 INDEX = json.loads((FOLDER / "index.json").read_text())
 NEEDS = {"hdf5": "h5py", "OrtDataLoader": "onnxruntime", "onnx-test": "onnx", "photos": "PIL"}
+NEEDS |= {"parquet": "pyarrow", "arrow": "pyarrow", "csv": "duckdb", "json-lines": "duckdb"}
+NEEDS |= {"centred": "PIL", "loader": "torch"}
 FOREIGN = {
     *("numpy.ndarray", "numpy.dtype", "ml_dtypes.bfloat16"),
     *("builtins.getattr", "builtins.object", "builtins.range", "functools.partial"),
     *(f"_operator.{name}" for name in ("add", "sub", "mul", "floordiv")),  # arithmetic on a Dim
     "samefeed.Dim._values",  # no part of the interface, but feed-dims.pickle keeps it in place
+    "stored_cases.with_context",  # a user's own function
 }
 
 
@@ -76,6 +89,12 @@ def test_a_stored_state_resumes(name):
     assert continued(feed) == stored["then"]
 
 
+def test_a_stored_state_of_a_loader_resumes():
+    resuming, stored = loader(), INDEX["loader"]
+    resuming.load_state_dict(stored["state"])
+    assert continued(resuming) == stored["then"]
+
+
 def loaded(data):
     """The object, and the classes and functions that the pickle names."""
     named = set()
@@ -127,6 +146,37 @@ def test_a_stored_export_is_replaced_by_the_same_bytes(tmp_path, form):
     path = shutil.copytree(FOLDER / EXPORTS[form], tmp_path / form)
     sf.export(exported_feed(), path, form, force=True)
     assert contents(path) == contents(FOLDER / EXPORTS[form]) != {}
+
+
+def keys_of(report, path=""):
+    """Each key, with those that lead to it."""
+    pairs = report.items() if isinstance(report, dict) else ()
+    return {path}.union(*(keys_of(value, f"{path}/{key}") for key, value in pairs))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # about timings of eight steps
+def test_stored_results_open_and_new_ones_keep_their_keys(tmp_path):
+    for name, new in results(tmp_path).items():
+        old = pickle.loads((FOLDER / f"results/{name}.pickle").read_bytes())
+        assert type(old) is type(new) and repr(old)
+        if name == "calibration":
+            assert (old.layers, old.int8_share, old.target) == (new.layers, 1, "cpu")
+            assert old.errors["y"].error < 0.05 and old.speed.provider == "cpu"
+        else:
+            assert old.to_dict() == json.loads((FOLDER / f"results/{name}.json").read_text())
+            assert keys_of(old.to_dict()) - keys_of(new.to_dict()) == set()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # that the machine differs
+@pytest.mark.parametrize("name", ["bench", "bench-under-load"])
+def test_a_stored_benchmark_is_compared_with_a_new_run_at_its_size_and_load(name):
+    report = sf.compare(f"results/{name}.json", model().SerializeToString(), steps=4).to_dict()
+    saved = json.loads((FOLDER / f"results/{name}.json").read_text())
+    assert report["a"]["timings_ms"] == saved["timings_ms"] and report["speedup"] > 0
+    assert (report["b"]["batch_size"], report["b"].get("concurrency")) == (
+        3,
+        saved.get("concurrency"),
+    )
 
 
 def test_a_pickled_calibration_of_the_release_opens():
