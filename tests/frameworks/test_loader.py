@@ -204,9 +204,10 @@ def test_a_loader_inside_another_loaders_workers_warns():
         def __iter__(self):
             return iter(self.loader)
 
+    forked = {"num_workers": 2, "multiprocessing_context": "fork"}  # a local class has no pickle
     with pytest.raises(UserWarning, match=r"every batch is repeated.*split_workers=False"):
-        taken(DataLoader(Wrapper(), None, num_workers=2))
-    assert len(taken(DataLoader(Wrapper(split_workers=False), None, num_workers=2))) == 12
+        taken(DataLoader(Wrapper(), None, **forked))
+    assert len(taken(DataLoader(Wrapper(split_workers=False), None, **forked))) == 12
 
 
 def test_a_state_resumes_on_other_ranks():
@@ -243,10 +244,14 @@ def test_before_a_pass_the_state_is_where_it_will_start():
     assert saved(loader)["step"] == 0
 
 
+def stop(batch):
+    raise StopIteration
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_transforms_stop_iteration_does_not_end_the_pass_quietly(workers):
     with pytest.raises(RuntimeError, match="StopIteration"):
-        list(shuffled(transform=lambda batch: next(iter(()))).loader(workers))
+        list(shuffled(transform=stop).loader(workers))
 
 
 def test_an_empty_feed():

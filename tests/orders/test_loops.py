@@ -33,6 +33,7 @@ def warns_once(message):
 
 
 def in_workers(dataset, workers=2, **options):
+    options.setdefault("multiprocessing_context", "fork" if workers else None)  # for lambdas
     return DataLoader(dataset, None, num_workers=workers, **options)
 
 
