@@ -19,5 +19,10 @@ def problem():
     return None
 
 
-if __name__ == "__main__" and problem():
-    sys.exit("samefeed needs " + problem())
+if __name__ == "__main__":
+    if problem():
+        sys.exit("samefeed needs " + problem())
+    if sys.version_info >= (3, 15):  # no error, since the wheels will come
+        print(
+            "samefeed supports Python up to 3.14: if pip finds no onnxruntime, set PYTHON to that"
+        )

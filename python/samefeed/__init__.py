@@ -128,6 +128,6 @@ __all__ = [
     "set_num_threads",
     "to_tf_dataset",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _machine.configure()

@@ -1,10 +1,12 @@
 """A user's machine: its Pythons, its PATH and its environments."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -118,6 +120,12 @@ class Environment:
         script = source / "tests/install/check_batches.py"
         output = self.run("python", script, "--cuda" if cuda else "--no-cuda", **variables)
         assert "have the pinned bytes" in output
+
+    def check_jobs(self, source, jobs=("train", "bench", "calibrate"), **variables):
+        with tempfile.TemporaryDirectory(dir=self.home) as folder:
+            script = source / "tests/install/check_jobs.py"
+            output = self.run("python", script, *jobs, cwd=folder, **variables)
+        assert re.findall(r"(?m)^(\w+) works$", output) == list(jobs), output
 
     def check_commands(self, **variables):
         code = "import importlib.metadata as m; print(m.version('samefeed'))"

@@ -7,6 +7,8 @@ import zipfile
 
 import pytest
 
+from samefeed._extras import _EXTRA_OF
+
 from .machine import ROOT, run
 
 pytestmark = pytest.mark.install
@@ -50,6 +52,18 @@ def test_onnx_runtime_and_tensorrt_are_for_one_version_of_cuda(extras, tmp_path)
     assert runtime.extras == {"cuda", "cudnn"}
 
 
+def test_each_package_that_is_asked_for_comes_with_the_extra_that_is_named(extras):
+    """So a message never advises an extra that does not exist, or does not help."""
+    spelt = {"PIL": "pillow", "pynvml": "nvidia-ml-py"}
+    spelt |= {"cupy": "cupy-cuda12x", "google": "onnx", "sympy": "torch"}  # the last two bring them
+    for package, extra in _EXTRA_OF.items():
+        names = [each.name.replace("_", "-") for each in extras[extra]]
+        assert any(
+            name.startswith(spelt.get(package, package.replace("_", "-"))) for name in names
+        ), package
+    assert extras.keys() - set(_EXTRA_OF.values()) == {"", "onnx-gpu", "cupy-cuda13"}
+
+
 def test_the_page_lists_every_extra(extras):
     page = (ROOT / "docs/install.md").read_text()
     assert [extra for extra in extras if extra and f"| `{extra}` |" not in page] == []
@@ -59,6 +73,6 @@ def test_cibuildwheel_accepts_its_configuration(clone):
     command = ["cibuildwheel", "--platform", "linux", "--print-build-identifiers"]
     assert set(run(sys.executable, "-m", *command, cwd=clone).split()) == {
         f"cp3{minor}-manylinux_{machine}"
-        for minor in range(10, 14)
+        for minor in range(10, 15)
         for machine in ("x86_64", "aarch64")
     }

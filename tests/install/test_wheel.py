@@ -7,15 +7,18 @@ import zipfile
 
 import pytest
 
-from .machine import TOOLKIT, Environment, path_with, path_without_nvcc, run
+from .machine import TOOLKIT, Environment, interpreter, path_with, path_without_nvcc, run
+from .suites import CORE, EXTRAS, TOOLS, check_tests
 
 pytestmark = pytest.mark.install
+
+PYTHON = "3.13"  # test_pythons.py has the oldest and the newest
 
 
 @pytest.fixture(scope="module")
 def wheel(sdist, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip = [sys.executable, "-m", "pip", "wheel", "--no-cache-dir", "--no-deps"]
+    pip = [interpreter(PYTHON), "-m", "pip", "wheel", "--no-cache-dir", "--no-deps"]
     run(*pip, "--wheel-dir", folder, sdist, PATH=path_with(TOOLKIT), CUDAARCHS=90)
     (built,) = folder.iterdir()
     return built
@@ -23,8 +26,8 @@ def wheel(sdist, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
-    environment = Environment.create(sys.executable, tmp_path_factory.mktemp("env"))
-    environment.install(f"{wheel}[onnx]")
+    environment = Environment.create(interpreter(PYTHON), tmp_path_factory.mktemp("env"))
+    environment.install(f"{wheel}[onnx,arrow]")
     return environment
 
 
@@ -75,6 +78,24 @@ def test_it_works(installed, clone, nvcc, tmp_path):
     path = path_with(TOOLKIT) if nvcc else path_without_nvcc(tmp_path)
     installed.check_batches(clone, cuda=True, PATH=path)
     installed.check_commands(PATH=path)
+
+
+def test_it_does_all_three_jobs(installed, clone, tmp_path):
+    installed.check_jobs(clone, PATH=path_without_nvcc(tmp_path))
+
+
+def test_without_extras_each_use_names_its_own(wheel, clone, tmp_path):
+    environment = Environment.create(interpreter(PYTHON), tmp_path / "env")
+    environment.install(wheel)
+    environment.check_batches(clone, cuda=True)
+    script = clone / "tests/install/check_missing.py"
+    assert environment.run("python", script, cwd=tmp_path).split() == ["named"]
+
+
+def test_it_passes_the_core_tests(wheel, clone, tmp_path):
+    environment = Environment.create(interpreter(PYTHON), tmp_path / "env")
+    environment.install(f"{wheel}[{EXTRAS}]", *TOOLS.split())
+    check_tests(environment, clone, CORE)
 
 
 def test_with_no_device_it_refuses_cuda(installed):
