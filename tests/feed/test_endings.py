@@ -11,9 +11,9 @@ import sys
 import tempfile
 import textwrap
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -135,7 +135,9 @@ def interrupted(work, point, module=".py"):
     """
     passed, ours = count(), (os.path.dirname(sf.__file__), contextlib.__file__)
 
-    def look(frame, event, _):
+    def look(frame, event, called):
+        if event == "c_return" and called.__name__ == "__enter__":
+            return  # Python 3.14 shows this gap in its own `with`, which no program can close
         file = frame.f_code.co_filename
         is_ours = file.startswith(ours) and file.endswith(module)
         if is_ours and event in ("call", "c_return") and next(passed) == point:
@@ -152,11 +154,10 @@ def interrupted(work, point, module=".py"):
 
 
 def in_another_thread(work):
-    pool = ThreadPoolExecutor(1)
-    try:
-        return pool.submit(work).result(30)
-    finally:
-        pool.shutdown(wait=False)
+    """A daemon, so that one which hangs fails the test and not the interpreter's exit."""
+    results = SimpleQueue()
+    threading.Thread(target=lambda: results.put(work()), daemon=True).start()
+    return results.get(timeout=30)
 
 
 # Where Python closes a generator that was dropped, it can only report the interrupt.

@@ -10,7 +10,7 @@ MODELS = (
 QUOTED = 'tests/models/test_inspect_sizes.py::test_open_dimensions_get_realistic_sizes["'
 # Threads, processes and pickles, which differ most between Pythons.
 PROCESSES = "compatibility endings sharing"
-EXTRAS = "onnx,hdf5,csv,images"
+EXTRAS = "onnx,hdf5,csv,images,plot"
 TOOLS = "pytest huggingface_hub hypothesis scipy pandas safetensors polygraphy"
 
 

@@ -14,7 +14,7 @@ def floor(requirement):
 
 
 def test_the_oldest_python_packages_and_cuda_from_the_sdist(sdist, unpacked, extras, tmp_path):
-    floors = [floor(each) for extra in ("", "plot", *EXTRAS.split(",")) for each in extras[extra]]
+    floors = [floor(each) for extra in ("", *EXTRAS.split(",")) for each in extras[extra]]
     environment = Environment.create(interpreter("3.10"), tmp_path / "env")
     path = path_with(from_conda_forge("cuda-nvcc-impl=12.8"))
     environment.install(f"{sdist}[onnx]", *floors, *TOOLS.split(), PATH=path, CUDAARCHS=90)
