@@ -23,7 +23,7 @@ set_source_files_properties(${SAMEFEED_BINDINGS} PROPERTIES COMPILE_OPTIONS -O0)
 pybind11_add_module(_core NO_EXTRAS
   ${SAMEFEED_BINDINGS} ${SAMEFEED_HOST} ${SAMEFEED_RUNTIME} ${SAMEFEED_KERNELS}
   standin/devices.cpp standin/driver.cpp standin/events.cpp standin/graphs.cpp standin/memory.cpp
-  standin/streams.cpp)
+  standin/streams.cpp standin/warps.cpp)
 target_compile_options(_core PRIVATE -O2)
 target_include_directories(_core PRIVATE standin)
 target_link_libraries(_core PRIVATE samefeed_options ${CMAKE_DL_LIBS})

@@ -35,6 +35,41 @@ inline void* aligned(u64 address, u64 bytes) {
   return reinterpret_cast<void*>(address);
 }
 
+// What all threads have done so far. Tests read it, to see which path a kernel took.
+struct Tally {
+  u64 instructions, stores;
+  u64 watch_from, watch_to;  // addresses, which a test sets
+  u64 read_from, read_to;    // how far loads have reached among those
+};
+inline Tally tally;
+
+inline void* loaded(u64 address, u64 bytes) {
+  if (address >= tally.watch_from && address < tally.watch_to) {
+    if (address < tally.read_from) tally.read_from = address;
+    if (address + bytes > tally.read_to) tally.read_to = address + bytes;
+  }
+  return aligned(address, bytes);
+}
+
+inline void* stored(u64 address, u64 bytes) {
+  ++tally.stores;
+  return aligned(address, bytes);
+}
+
+// The stand-in's: it waits for the warp's other lanes, and gives the word of each.
+using Exchange = const u32*(u32 mask, u32 word);
+
+inline u32 shuffle(const u32* words, u32 lane, u32 segments) {
+  if (segments != 31) fault("a shuffle within segments of a warp");
+  return words[lane % 32];
+}
+
+inline u32 ballot(const u32* votes) {
+  u32 lanes = 0;
+  for (u32 lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
+  return lanes;
+}
+
 inline f32 as_f32(b32 word) { return __builtin_bit_cast(f32, word); }
 inline f64 as_f64(b64 word) { return __builtin_bit_cast(f64, word); }
 

@@ -28,6 +28,9 @@ _RESULTS = [
     (rf"shr\.(?P<t>{_INT})", "shift_right({a}, {B})"),
     (r"bfi\.(?P<t>b32|b64)", "insert_bits({a}, {b}, {C}, {D})"),
     (r"bfe\.(?P<t>u32|u64)", "extract_bits({a}, {B}, {C})"),
+    (r"shfl\.sync\.idx\.(?P<t>b32)", "shuffle(exchange({D}, {a}), {b}, {C})"),
+    (r"vote\.sync\.ballot\.(?P<t>b32)", "ballot(exchange({B}, {A}))"),
+    (r"clz\.(?P<t>b32)", "{a} == 0 ? 32 : __builtin_clz({a})"),
     (r"prmt\.(?P<t>b32)", "permute({a}, {b}, {c})"),
     (rf"(?P<op>add|sub|mul(?=\.lo))(?:\.lo)?\.(?P<t>{_INT})", "u64({a}) {op} u64({b})"),
     (rf"(?P<op>div|rem)\.(?P<t>{_INT})", "{a} {op} {b}"),
@@ -35,6 +38,7 @@ _RESULTS = [
     (rf"mul\.hi\.(?P<t>{_INT})", "u128({a}) * u128({b}) >> 8 * sizeof({t})"),
     (rf"mad\.lo\.(?P<t>{_INT})", "u64({a}) * u64({b}) + u64({c})"),
     (rf"neg\.(?P<t>{_INT})", "-u64({a})"),
+    (r"abs\.(?P<t>s32|s64)", "{a} < 0 ? -u64({a}) : u64({a})"),
     (rf"min\.(?P<t>{_INT})", "{a} < {b} ? {a} : {b}"),
     (rf"max\.(?P<t>{_INT})", "{a} > {b} ? {a} : {b}"),
     (rf"setp\.(?P<op>eq|ne|lt|le|gt|ge)\.(?P<t>{_INT}|{_BITS})", "{a} {op} {b}"),
@@ -68,12 +72,18 @@ def translate(kernel):
     lines = [
         '#include "instructions.h"',
         f'extern "C" void {kernel.name}(const void* parameters, unsigned block, unsigned thread,',
-        "    unsigned blocks, unsigned threads) {",
+        "    unsigned blocks, unsigned threads, Exchange* exchange) {",
         f"const u64 {kernel.parameter} = u64(parameters);",
         *(f"{_raw(type_)} {name}[{count}];" for name, (type_, count) in kernel.registers.items()),
     ]
+    uncounted = 0  # instructions since the last label or branch
     for each in kernel.body:
-        if not isinstance(each, Instruction):
+        is_label = not isinstance(each, Instruction)
+        uncounted += not is_label
+        if uncounted and (is_label or each.opcode.startswith(("bra", "ret"))):
+            lines.append(f"tally.instructions += {uncounted};")
+            uncounted = 0
+        if is_label:
             lines.append(f"{each}:;")
             continue
         statement = rules[each.opcode](*each.operands)
@@ -90,6 +100,8 @@ def _rule(opcode):
         return lambda label: f"goto {label.lstrip('$')};"
     if opcode in ("ret", "trap"):
         return lambda: "return;" if opcode == "ret" else 'fault("trap");'
+    if opcode == "bar.warp.sync":
+        return lambda mask: f"exchange({_bits(mask)}, 0);"
     if found := re.fullmatch(_ACCESS, opcode):
         return lambda *operands: _access(found[1], _raw(found[2]), *operands)
     for pattern, template in _RESULTS:
@@ -100,6 +112,9 @@ def _rule(opcode):
 
 def _assign(template, parts, result, *sources):
     type_ = parts["t"]
+    if "|" in result:  # a shuffle also says whether its lane exists, and each of ours does
+        result, exists = result.split("|")
+        return f"{_assign(template, parts, result, *sources)} {_bits(exists)} = true;"
     if sources[0].startswith("{"):  # a `mov` that joins registers, low part first
         joined = " | ".join(f"u64({r}) << {at}" for r, at in _parts(sources[0], type_))
         return f"{_bits(result)} = {joined};"
@@ -120,7 +135,8 @@ def _access(direction, type_, first, second):
         f"{register} = at[{i}];" if direction == "ld" else f"at[{i}] = {register};"
         for i, register in enumerate(registers)
     ]
-    pointer = f"aligned({_bits(base)} + {offset or 0}, {len(registers)} * sizeof({type_}))"
+    check = "loaded" if direction == "ld" else "stored"
+    pointer = f"{check}({_bits(base)} + {offset or 0}, {len(registers)} * sizeof({type_}))"
     return f"{{ auto* at = ({type_}*){pointer}; {' '.join(moves)} }}"
 
 

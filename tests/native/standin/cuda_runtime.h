@@ -90,6 +90,23 @@ struct cudaLaunchConfig_t {
 
 extern dim3 blockIdx, threadIdx, gridDim, blockDim;
 void __trap();
+inline int __clz(unsigned word) { return word == 0 ? 32 : __builtin_clz(word); }
+
+// Waits for the warp's other lanes, and gives the word of each.
+const unsigned* standin_exchange(unsigned mask, unsigned word);
+
+inline void __syncwarp() { standin_exchange(~0u, 0); }
+
+inline unsigned __shfl_sync(unsigned mask, unsigned word, unsigned lane) {
+  return standin_exchange(mask, word)[lane % 32];
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool condition) {
+  const unsigned* votes = standin_exchange(mask, condition);
+  unsigned lanes = 0;
+  for (unsigned lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
+  return lanes;
+}
 
 const char* cudaGetErrorName(cudaError_t);
 const char* cudaGetErrorString(cudaError_t);

@@ -25,6 +25,9 @@ using Operation = std::function<void()>;
 using Milliseconds = double;  // on a virtual clock, which only `standin_work` moves
 using Nodes = std::set<size_t>;
 
+// Calls `thread` for each `threadIdx` of a block, with the lanes of a warp in step at its shuffles.
+void run_block(const Operation& thread);
+
 // Thrown by an operation that does not end.
 struct Hung {};
 

@@ -12,7 +12,8 @@ dim3 blockIdx, threadIdx, gridDim, blockDim;
 
 namespace {
 
-using Translated = void(const void*, unsigned, unsigned, unsigned, unsigned);
+using Translated = void(const void*, unsigned, unsigned, unsigned, unsigned,
+                        decltype(standin_exchange)*);
 
 // SAMEFEED_STANDIN_KERNELS names a library that runs nvcc's PTX in place of g++'s kernels.
 Translated* translation_of(void* kernel) {
@@ -118,15 +119,11 @@ cudaError_t standin_launch(const cudaLaunchConfig_t& config, void* kernel, const
     const samefeed::cpu::DefaultFloatMode mode;  // a device does not see the host's
     gridDim = grid;
     blockDim = block;
-    for (blockIdx.x = grid.x; blockIdx.x-- > 0;) {
-      for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x) {
-        if (translated) {
-          translated(copy.data(), blockIdx.x, threadIdx.x, grid.x, block.x);
-        } else {
-          run(kernel, copy.data());
-        }
-      }
-    }
+    const Operation thread = [&] {
+      if (!translated) return run(kernel, copy.data());
+      translated(copy.data(), blockIdx.x, threadIdx.x, grid.x, block.x, standin_exchange);
+    };
+    for (blockIdx.x = grid.x; blockIdx.x-- > 0;) run_block(thread);
   };
   return machine().enqueue(config.stream, [=, device = current_device()] {
     machine().on_device(device, words, every_thread);
