@@ -8,7 +8,7 @@
 
 namespace samefeed::cuda {
 
-constexpr unsigned kThreads = 256;
+constexpr unsigned kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
 // As many as fit in a kernel's arguments.
 template <class Field>
 inline constexpr unsigned kFieldsInLaunch = 32;
@@ -24,6 +24,17 @@ inline unsigned blocks_for(uint64_t turns, int multiprocessors) {
   const uint64_t waves = smaller(larger<uint64_t>(turns / (wave * kMinTurns), 1), kMaxWaves);
   return unsigned(smaller(turns, waves * wave));
 }
+
+// For one field, so that its threads can be numbered in 31 bits.
+constexpr uint64_t kMaxBlocks = (1u << 31) / kThreads;
+
+// How many blocks a field could keep busy, and how many it wants even on a full device.
+struct Demand {
+  uint64_t turns;
+  unsigned least_blocks;
+
+  Demand(uint64_t turns, unsigned least_blocks = 0) : turns(turns), least_blocks(least_blocks) {}
+};
 
 // A block's place among those of its field.
 struct Share {
@@ -92,17 +103,18 @@ void load(void (*kernel)(Arguments)) {
   }
 }
 
-// `turns_of(field, output)` is how many blocks a field could keep busy.
-template <class Arguments, class Field, class TurnsOf>
+// `demand_of(field, output)` gives a `Demand`.
+template <class Arguments, class Field, class DemandOf>
 void launch_fields(void (*kernel)(Arguments), Arguments& arguments, const Field* fields,
-                   size_t count, void* const* outputs, Queue queue, TurnsOf&& turns_of) {
+                   size_t count, void* const* outputs, Queue queue, DemandOf&& demand_of) {
   Batch<Field>& batch = arguments.batch;
   for (size_t first = 0; first < count; first += kFieldsInLaunch<Field>) {
     unsigned blocks = 0;
     for (size_t f = 0; f < smaller<size_t>(kFieldsInLaunch<Field>, count - first); ++f) {
       batch.fields[f] = fields[first + f];
       batch.outputs[f] = static_cast<char*>(outputs[first + f]);
-      blocks += blocks_for(turns_of(batch.fields[f], batch.outputs[f]), queue.multiprocessors);
+      const Demand demand = demand_of(batch.fields[f], batch.outputs[f]);
+      blocks += larger(blocks_for(demand.turns, queue.multiprocessors), demand.least_blocks);
       batch.end_block[f] = blocks;
     }
     if (blocks > 0) launch(kernel, arguments, blocks, kThreads, queue);

@@ -19,7 +19,6 @@ struct ImageArguments {
 
 namespace {
 
-constexpr unsigned kWarp = 32, kWarps = kThreads / kWarp;
 constexpr unsigned kQuad = 4;          // pixels that a thread takes at once
 constexpr unsigned kRunPixels = 1024;  // a warp's turn
 

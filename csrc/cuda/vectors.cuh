@@ -10,8 +10,8 @@ namespace samefeed::cuda {
 using Vector = Block;
 
 // A run is vectors that lie between two multiples of `kRunVectors`. Their counters have the same
-// high word, whatever the width of a draw. A thread goes through one in multiples of `kRunStep`,
-// and so always takes the same part of a block that is shared.
+// high word, whatever the width of a draw. In phase, a thread goes through one in multiples of
+// `kRunStep`, and so always takes the same part of a block that is shared.
 constexpr uint32_t kRunVectors = 1u << 30, kRunStep = 8;
 
 SF_DEVICE Vector vector_of(uint64_t low, uint64_t high) {
@@ -21,6 +21,33 @@ SF_DEVICE Vector vector_of(uint64_t low, uint64_t high) {
 // Bytes `offset` and up of a block, as far as the end of their half.
 SF_DEVICE uint64_t bytes_from(const Block& block, unsigned offset) {
   return (offset & 8 ? block.high() : block.low()) >> 8 * (offset & 7);
+}
+
+// What a vector of float32 becomes in 16 bits.
+struct alignas(8) HalfVector {
+  uint32_t word[2];
+};
+
+// The cell that begins `phase` bytes into `front`, and goes on in `back`. That is not 0, and is a
+// multiple of `kItemBytes`.
+template <unsigned kItemBytes, class Cell>
+SF_DEVICE Cell straddle(const Cell& front, const Cell& back, unsigned phase) {
+  constexpr unsigned kWords = sizeof(Cell) / 4;
+  if (2 * kItemBytes == sizeof(Cell)) phase = kItemBytes;
+  uint32_t words[2 * kWords];
+  SF_UNROLL
+  for (unsigned w = 0; w < kWords; ++w) words[w] = front.word[w], words[kWords + w] = back.word[w];
+  SF_UNROLL
+  for (unsigned by = kWords / 2; by > 0; by /= 2) {
+    SF_UNROLL
+    for (unsigned w = 0; w < kWords + by; ++w) words[w] = phase & 4 * by ? words[w + by] : words[w];
+  }
+  Cell cell;
+  SF_UNROLL
+  for (unsigned w = 0; w < kWords; ++w) {
+    cell.word[w] = kItemBytes < 4 ? funnel_shift(words[w], words[w + 1], phase) : words[w];
+  }
+  return cell;
 }
 
 // Shifts rather than pointers, here and below, so that the arrays stay in registers.
@@ -49,10 +76,11 @@ struct Draws {
 
   Block blocks[kBlocks];
 
-  // Those of vector `first` + `ahead`, in the same run. Only the counter's low word depends on
-  // `ahead`, so a loop over it keeps most of Philox's first two rounds outside.
-  SF_DEVICE Draws(const Key& key, uint64_t id, uint64_t first, uint32_t ahead) {
-    const uint64_t start = first / kSharers * kBlocks;
+  // Those of vector `base` + `ahead`, in the same run. `base` is a multiple of `kSharers`, and so
+  // is `ahead` - `first`. Only the counter's low word depends on `ahead`, so a loop over it keeps
+  // most of Philox's first two rounds outside.
+  SF_DEVICE Draws(const Key& key, uint64_t id, uint64_t base, uint32_t ahead, uint32_t first) {
+    const uint64_t start = base / kSharers * kBlocks;
     const uint32_t low = uint32_t(start) + ahead / kSharers * kBlocks;
     SF_UNROLL
     for (unsigned b = 0; b < kBlocks; ++b) {
@@ -60,7 +88,7 @@ struct Draws {
     }
     // Neighbouring threads each make the block that they share, so stores stay coalesced.
     if constexpr (kSharers > 1) {
-      blocks[0] = vector_of(bytes_from(blocks[0], unsigned(first) % kSharers * kBytes), 0);
+      blocks[0] = vector_of(bytes_from(blocks[0], first % kSharers * kBytes), 0);
     }
   }
 };
@@ -172,7 +200,9 @@ SF_DEVICE Vector pattern_vector(const Recipe& recipe, uint64_t index) {
 template <class Sampler, class Format>
 SF_DEVICE Vector vector_at(const Key& key, uint64_t id, const Sampler& sampler, Format format,
                            uint64_t index) {
-  return sample_vector(sampler, format, Draws<Sampler, Format>(key, id, index, 0).blocks);
+  const uint32_t ahead = index % Draws<Sampler, Format>::kSharers;
+  const Draws<Sampler, Format> draws(key, id, index - ahead, ahead, ahead);
+  return sample_vector(sampler, format, draws.blocks);
 }
 
 SF_DEVICE Vector any_vector(const Key& key, const Recipe& recipe, uint64_t index) {

@@ -5,6 +5,11 @@
 
 namespace samefeed::cuda {
 
+// The word that begins `bytes` % 4 into `low`, and goes on in `high`. It is one instruction.
+SF_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, unsigned bytes) {
+  return uint32_t((uint64_t(high) << 32 | low) >> 8 * (bytes % 4));
+}
+
 // The elements of one 32-bit word.
 template <class Format>
 SF_DEVICE uint32_t encode_word(Format, const typename Format::Value* values) {

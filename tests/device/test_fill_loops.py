@@ -46,9 +46,25 @@ def test_several_turns_across_a_carry_in_the_counter(dtype):
     check_twins(source, 1, at=(CARRY // width,))
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "int32", "uint64", *FLOATS, "float64"])
+def test_several_turns_out_of_phase_across_a_carry_in_the_counter(dtype):
+    width = 27000 // DTYPES[dtype].itemsize | 1
+    while CARRY // width % 2 == 0:  # so that the row begins at an odd element
+        width += 2
+    source = random_of(every_distribution(dtype, width), (width,), dtype)
+    check_twins(source, 1, at=(CARRY // width,))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
+def test_every_phase(dtype):
+    width = 1200 // DTYPES[dtype].itemsize + 1
+    source = random_of(every_distribution(dtype, width), (width,), dtype)
+    check_twins(source, 1, at=range(16 // DTYPES[dtype].itemsize))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_each_side_of_the_float_shortcuts(dtype):
-    check_twins(random_of(edges_of_shortcuts(dtype), (1024,), dtype), 1)
+    check_twins(random_of(edges_of_shortcuts(dtype), (1025,), dtype), 1, at=(0, 1))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float8_e5m2"])
@@ -59,13 +75,14 @@ def test_8_bit_coins(dtype):
 
 @pytest.mark.parametrize("stored", HALVES)
 @pytest.mark.parametrize("order", ["sequential", "shuffle"])
-def test_float32_stored_in_16_bits(stored, order):
+@pytest.mark.parametrize("width", [1100, 1101])
+def test_float32_stored_in_16_bits(stored, order, width):
     values = [*edges_of_shortcuts("float32"), sf.Normal(0, 4e4), sf.Uniform(-1e-4, 1e-4)]
-    source = random_of(values, (1100,), "float32", rows=50)
-    check_twins(source, 3, at=(2,), order=order, dtypes=dict.fromkeys(source.fields, stored))
+    source = random_of(values, (width,), "float32", rows=50)
+    check_twins(source, 3, at=(1, 2), order=order, dtypes=dict.fromkeys(source.fields, stored))
 
 
-@pytest.mark.parametrize("offset", range(0, 16, 2))
+@pytest.mark.parametrize("offset", [*range(0, 16, 2), 5])
 def test_float32_stored_in_16_bits_at_any_offset(offset):
     source, options = sf.Random({"x": sf.Field((41,))}), {"dtypes": {"x": "float16"}}
     feed = sf.Feed(source, device="cuda", to="dlpack", **options)
@@ -87,9 +104,18 @@ def test_shuffled_rows_of_whole_cells(dtype, batch_size):
     check_twins(source, batch_size, at=(3,), order="shuffle")
 
 
+# A small device has teams for 12 of the short rows. The longer ones get more blocks.
+@pytest.mark.parametrize(("row_bytes", "batch_size"), [(17, 3), (800, 12), (800, 13), (1100, 90)])
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_a_shuffled_row_across_a_carry_in_the_counter(dtype):
-    width = 2000
+def test_shuffled_rows_of_partial_cells(dtype, row_bytes, batch_size):
+    width = row_bytes // DTYPES[dtype].itemsize | 1
+    source = random_of(every_distribution(dtype, width), (width,), dtype, rows=2**40)
+    check_twins(source, batch_size, at=(3,), order="shuffle")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("width", [2000, 2001])
+def test_a_shuffled_row_across_a_carry_in_the_counter(dtype, width):
     middle = CARRY // width
     source = random_of(every_distribution(dtype, width), (width,), dtype, rows=2 * middle)
     check_twins(source[middle - 2 : middle + 3], 5, order="shuffle")

@@ -52,6 +52,15 @@ class Code(tuple):
                 last_end = end
         return loops
 
+    def around(self, loop):
+        """The next loop out."""
+        last = next(
+            each
+            for each in self[self.index(loop[-1]) + 1 :]
+            if each.target is not None and each.target <= loop[0].address
+        )
+        return Code(each for each in self if last.target <= each.address <= last.address)
+
 
 @dataclass(frozen=True)
 class Kernel:

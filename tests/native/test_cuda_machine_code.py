@@ -1,7 +1,9 @@
 """The kernels' machine code stays in registers, moves 16 bytes at a time, and is short."""
 
 import os
+import re
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -40,9 +42,35 @@ CEILINGS = {
     "normal float32": 139,
     "normal float16": 275,
 }
+# The same out of phase, where a warp's turn stores 31 times 16 bytes.
+SHIFTED_CEILINGS = {
+    "float32": 78,
+    "float32, any range": 90,
+    "float16": 102,
+    "float16, any range": 115,
+    "int8": 93,
+    "int64": 71,
+    "bool": 110,
+    "normal float32": 164,
+    "normal float16": 307,
+}
+# Five widths and 18 conversions of dense rows, two loops for odd ones, and 19 for strided ones.
+GATHER_LOOPS = 5 + 18 + 2 + 19
+# For a turn, in which a thread stores four units, or two that it packs from strided elements.
+GATHER_CEILINGS = {
+    "aligned": 75,
+    "odd": 151,
+    "odd, margins": 143,
+    "odd, uint8 to float32": 84,
+    "strided float32": 96,
+    "strided uint8 to float32": 119,
+    "strided uint8 to float16": 124,
+    "strided uint8 to float32, odd lines": 157,
+}
 # For four pixels of three channels, as HWC and as CHW.
 IMAGE_CEILINGS = {"float32": [116, 127], "float16": [126, 140]}
 MULTIPLY = r"IMAD\.(WIDE|HI)"
+WASTE = "[](unsigned x) { for (int n = 0; n < 6; ++n) x = __brev(x) + 1; return x; }"
 
 
 def compiled(sources, kernel, architecture=90):
@@ -75,29 +103,40 @@ def stores(loops):
     return Counter(tuple(map(width, loop.matching("ST"))) for loop in loops)
 
 
+def gather_loops(gather):
+    """The innermost loops that take rows from other lanes."""
+    return [loop for loop in gather.code.loops() if loop.matching("SHFL")]
+
+
 def copies_four_vectors_at_once(gather):
     accesses = gather.code.matching("LDG|STG")
     letters = "".join(each.opcode[0] if ".128" in each.opcode else "-" for each in accesses)
     return "LLLLSSSS" in letters
 
 
-def instructions_per_vector(fill):
-    """Machine code has no names, so each loop is known by the arithmetic that only it does."""
+def loads_come_first(loop):
+    letters = "".join(each.opcode[0] for each in loop.matching("LDG|STG"))
+    return re.fullmatch("L{4,}SSSS|L{8}SS", letters) is not None
+
+
+def only_among(loops, counts):
+    """Machine code has no names, so each loop is known by the instructions that only it has."""
+    (loop,) = [
+        loop
+        for loop in loops
+        if all(len(loop.matching(opcode)) == count for opcode, count in counts.items())
+    ]
+    return loop
+
+
+def named_fill_loops(fill):
     loops = [loop for loop in sampler_loops(fill) if loop.matching(r"STG.*\.128")]
-
-    def only(counts):
-        (loop,) = [
-            loop
-            for loop in loops
-            if all(len(loop.matching(opcode)) == count for opcode, count in counts.items())
-        ]
-        return loop
-
+    only = partial(only_among, loops)
     float32 = only({"FFMA": 4, "FMNMX": 0})
     # That loop has no multiplications or logic but those of one Philox block.
     multiplies, logic = len(float32.matching(MULTIPLY)), len(float32.matching("LOP3"))
     bytewise = {"[FD]FMA": 0, MULTIPLY: multiplies, "PRMT|SEL": 0}
-    found = {
+    return {
         "float32": float32,
         "float32, any range": only({"FFMA": 4, "FMNMX": 8}),
         "float16": only({"HMNMX2$": 4, "MUFU": 0}),
@@ -108,11 +147,37 @@ def instructions_per_vector(fill):
         "normal float32": only({r"MUFU\.RSQ": 2, "DFMA|FMNMX": 0}),
         "normal float16": only({r"MUFU\.RSQ": 4, r"F2FP\.F16": 4, "HMNMX2": 0}),
     }
+
+
+def instructions_per_vector(fill):
+    return {name: len(loop) for name, loop in named_fill_loops(fill).items()}
+
+
+def instructions_per_shifted_vector(fill):
+    return {name: len(fill.code.around(loop)) for name, loop in named_fill_loops(fill).items()}
+
+
+def instructions_per_turn(gather):
+    only = partial(only_among, gather_loops(gather))
+    byte, word, vector = r"LDG\.E\.U8", r"LDG\.E$", r"STG.*\.128"
+    byte_to_float = {byte: 4, "I2F": 4, r"STG\.E$": 4}
+    divide = r"IMAD\.HI"
+    found = {
+        "aligned": only({r"LDG.*\.128": 4, vector: 4}),
+        "odd": only({word: 20, vector: 4}),
+        "odd, margins": only({byte: 4, r"STG\.E\.U8": 4, divide: 4}),
+        "odd, uint8 to float32": only({**byte_to_float, divide: 0}),
+        "strided float32": only({word: 8, vector: 2}),
+        "strided uint8 to float32": only({byte: 8, vector: 2}),
+        "strided uint8 to float16": only({byte: 8, r"F2FP\.F16": 4}),
+        "strided uint8 to float32, odd lines": only({**byte_to_float, divide: 8}),
+    }
     return {name: len(loop) for name, loop in found.items()}
 
 
-def too_long(fill):
-    return {name: n for name, n in instructions_per_vector(fill).items() if n > CEILINGS[name]}
+def too_long(counts, ceilings):
+    print(counts)  # for the tables in the docs
+    return {name for name, count in counts.items() if count > ceilings[name]}
 
 
 @each_architecture
@@ -140,6 +205,21 @@ def test_every_sampler_stores_whole_vectors(architecture):
 
 
 @each_architecture
+def test_every_sampler_stores_whole_vectors_out_of_phase(architecture):
+    fill = real("fill", architecture)
+    loops = [fill.code.around(loop) for loop in sampler_loops(fill)]
+    # The first store of each is the inner loop's, which is off.
+    assert stores(loops) == {(128, 128): SAMPLER_LOOPS, (64, 64): NARROWING_LOOPS}
+    assert all(2 <= len(loop.matching("SHFL")) <= 4 for loop in loops)
+
+
+@each_architecture
+def test_every_gather_loop_loads_all_its_units_before_it_stores(architecture):
+    loops = gather_loops(real("gather", architecture))
+    assert Counter(map(loads_come_first, loops)) == {True: GATHER_LOOPS}
+
+
+@each_architecture
 def test_gather_keeps_four_vectors_in_flight(architecture):
     assert copies_four_vectors_at_once(real("gather", architecture))
 
@@ -151,9 +231,15 @@ def test_the_finite_check_keeps_four_vectors_in_flight(architecture):
 
 
 def test_instructions_per_vector():
-    fill = real("fill", 90)
-    print(instructions_per_vector(fill))  # for the table in the docs
-    assert too_long(fill) == {}
+    assert too_long(instructions_per_vector(real("fill", 90)), CEILINGS) == set()
+
+
+def test_instructions_per_vector_out_of_phase():
+    assert too_long(instructions_per_shifted_vector(real("fill", 90)), SHIFTED_CEILINGS) == set()
+
+
+def test_instructions_for_a_turn_of_the_gather():
+    assert too_long(instructions_per_turn(real("gather", 90)), GATHER_CEILINGS) == set()
 
 
 def test_instructions_for_four_pixels():
@@ -199,7 +285,7 @@ def test_spills_are_caught(tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "bloated"),
     [
-        ("cuda/runs.cuh", "= make(ahead);", "= make(WASTE(WASTE(ahead)));", set(CEILINGS)),
+        ("cuda/runs.cuh", "= make(at, first);", "= make(WASTE(WASTE(at)), first);", set(CEILINGS)),
         # These two also show that the integer loops are not mistaken for others.
         ("cuda/vectors.cuh", "(drawn + (low", "(WASTE(drawn) + (low", {"int8"}),
         (
@@ -212,6 +298,21 @@ def test_spills_are_caught(tmp_path):
     ids=["all", "int8", "int64"],
 )
 def test_a_bloated_loop_is_caught(tmp_path, file, old, new, bloated):
-    waste = "[](unsigned x) { for (int n = 0; n < 6; ++n) x = __brev(x) + 1; return x; }"
-    fill = faulty(tmp_path, "fill", file, old, new.replace("WASTE", waste))
-    assert set(too_long(fill)) == bloated
+    fill = faulty(tmp_path, "fill", file, old, new.replace("WASTE", WASTE))
+    assert too_long(instructions_per_vector(fill), CEILINGS) == bloated
+    assert too_long(instructions_per_shifted_vector(fill), SHIFTED_CEILINGS) == bloated
+
+
+@pytest.mark.faults
+def test_a_bloated_gather_is_caught(tmp_path):
+    old = "smaller(unit, count - 1)"
+    gather = faulty(tmp_path, "gather", "cuda/moves.cuh", old, f"{WASTE}({old})")
+    assert too_long(instructions_per_turn(gather), GATHER_CEILINGS) == set(GATHER_CEILINGS)
+
+
+@pytest.mark.faults
+def test_a_store_between_loads_is_caught(tmp_path):
+    old = "to[u] = route.to;"
+    new = f"{old} if (unit < count) *reinterpret_cast<Out*>(out + to[u]) = change(units[u]);"
+    loops = gather_loops(faulty(tmp_path, "gather", "cuda/moves.cuh", old, new))
+    assert Counter(map(loads_come_first, loops)) == {False: GATHER_LOOPS}

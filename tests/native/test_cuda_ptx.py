@@ -31,6 +31,7 @@ COMPOSITE = "tests/device/test_composite_kernel.py"
 RAGGED = "tests/device/test_ragged_kernel.py"
 IMAGE = "tests/device/test_image_kernel.py"
 FINITE = "tests/device/test_finite_kernel.py"
+TALLIES = "tests/device/ptx_tallies.py"
 REPLAYS = "tests/device/test_graphs.py::test_replays_follow_the_loop_across_epochs"
 
 
@@ -64,7 +65,7 @@ def assert_wrong_bytes(done):
 
 @pytest.mark.parametrize("architecture", sorted({90, NEWEST}))  # nvcc has two front ends
 def test_the_ptx_gives_the_bytes_of_the_cpu(architecture):
-    tests = (FILL, LOOPS, GATHER, COMPOSITE, RAGGED, IMAGE, FINITE, REPLAYS)
+    tests = (FILL, LOOPS, GATHER, COMPOSITE, RAGGED, IMAGE, FINITE, REPLAYS, TALLIES)
     assert_passed(device_tests(Sources(), *tests, architecture=architecture))
 
 
@@ -132,7 +133,7 @@ def test_the_translation_follows_ptx_where_a_cpu_differs():
         lines += [line, f"st.global.u32 [%rd1+{4 * i}], %r1;"]
     found = np.ones(len(known), np.uint32)
     library = ctypes.CDLL(build_library([small_kernel(*lines)]))
-    library.small(ctypes.byref(ctypes.c_void_p(found.ctypes.data)), 0, 0, 1, 1)
+    library.small(ctypes.byref(ctypes.c_void_p(found.ctypes.data)), 0, 0, 1, 1, None)
     assert dict(zip(known, found.tolist(), strict=True)) == known
 
 
@@ -198,7 +199,18 @@ def test_a_rare_fault_in_box_muller_is_caught(tmp_path, file, old, new, wrong):
 
 @pytest.mark.faults
 def test_a_misaligned_access_is_caught(tmp_path):
-    old, new = "read_at | written_at | bytes", "read_at | bytes"
-    done = device_tests(Sources().with_fault(tmp_path, "csrc/cuda/gather.cu", old, new), GATHER)
+    old, new = "unsigned(read_at) | written_at", "unsigned(read_at)"
+    done = device_tests(Sources().with_fault(tmp_path, "csrc/cuda/tiles.cuh", old, new), GATHER)
     assert done.returncode == -signal.SIGABRT
     assert "misaligned address" in done.stderr
+
+
+@pytest.mark.faults
+def test_a_slow_path_and_a_read_past_the_end_are_caught(tmp_path):
+    """Both give the right bytes. They share a build, which takes longer than the tests."""
+    slow = ("csrc/cuda/tiles.cuh", "kMaxStridedRank) return false;", "1) return false;")
+    greedy = ("csrc/cuda/moves.cuh", "if (cell.shift != 0) cell", "cell")
+    faulty = Sources().with_fault(tmp_path / "slow", *slow).with_fault(tmp_path / "both", *greedy)
+    done = device_tests(faulty, TALLIES, "--maxfail=99")
+    failed = set(re.findall(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE))
+    assert failed == {"test_strided_rows", "test_no_byte_outside_the_array_is_read"}

@@ -13,18 +13,32 @@ pytestmark = pytest.mark.faults
 # The file, the text to replace and its replacement, the file to compile, the test that must fail.
 FAULTS = {
     "fill, one byte past the tail": (
-        "cuda/fill.cu",
+        "cuda/spans.cuh",
         "uint64_t end() const { return lead + bytes; }",
         "uint64_t end() const { return lead + bytes + 1; }",
         "cuda/fill.cu",
         "test_fill_kernel.py::test_any_alignment_start_and_length",
     ),
     "fill, a 32-bit size": (
-        "cuda/fill.cu",
+        "cuda/spans.cuh",
         "bytes = count * item_bytes;",
         "bytes = unsigned(count) * item_bytes;",
         "cuda/fill.cu",
         "test_fill_kernel.py::test_more_than_2_to_the_32_elements",
+    ),
+    "fill, no cell between two runs": (
+        "cuda/spans.cuh",
+        "return phase != 0 && cell",
+        "return phase == 0 && cell",
+        "cuda/fill.cu",
+        "test_fill_loops.py::test_several_turns_out_of_phase_across_a_carry_in_the_counter",
+    ),
+    "gather, a lane leaves before a shuffle": (
+        "cuda/moves.cuh",
+        "done < count;",
+        "done + lane_in_warp() < count;",
+        "cuda/gather.cu",
+        "test_gather_kernel.py::test_rows_of_every_size",
     ),
     "gather, a 32-bit offset": (
         "core/column.h",
@@ -34,9 +48,9 @@ FAULTS = {
         "test_gather_kernel.py::test_rows_beyond_4_gib",
     ),
     "gather, a misaligned access": (
-        "cuda/gather.cu",
-        "read_at | written_at | bytes",
-        "read_at | bytes",
+        "cuda/tiles.cuh",
+        "unsigned(read_at) | written_at",
+        "unsigned(read_at)",
         "cuda/gather.cu",
         "test_gather_kernel.py::test_device_arrays_of_any_layout_into_any_alignment",
     ),
