@@ -4,6 +4,7 @@ The targets are for an H100. Every contender waits for the device before it retu
 """
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -27,6 +28,17 @@ FILLS = {
     "float16": sf.Uniform(0, 1),
     "int8": sf.Integers(-128, 127),
 }
+PICTURE = (3, 299, 299)  # an odd number of elements
+# A stored row's shape, the order, and the view. Shuffled, a Fortran row would take a whole sector
+# of memory for each element, whatever the kernel does.
+STRIDED = {
+    "transposed": ((224, 224, 3), "shuffle", lambda x: x.permute(0, 3, 1, 2)),
+    "transposed, odd sides": ((299, 299, 3), "shuffle", lambda x: x.permute(0, 3, 1, 2)),
+    "a column slice": ((1024,), "shuffle", lambda x: x[:, 1:-2]),
+    "a step slice": ((1024,), "shuffle", lambda x: x[:, ::2]),
+    "Fortran order": ((64,), "sequential", lambda x: x.view(64, -1).T),
+}
+SAME_BYTES = "a copy that moves as many bytes"
 TOKENS = (32, 128)
 THREE_INPUTS = {"input_ids": 30_521, "token_type_ids": 1, "attention_mask": 1}  # highest values
 
@@ -52,6 +64,17 @@ def large_batch(dtype, size):
     """A function that makes `size` bytes, and the number of elements in them."""
     count = size // np.dtype(dtype).itemsize
     return next_batch(sf.Random({"x": sf.Field((count,), dtype, FILLS[dtype])}), 1), count
+
+
+def memset(size):
+    block = torch.empty(size, dtype=torch.uint8, device="cuda")
+    gpu, stream = _core.open_gpu(block.device.index), torch.cuda.current_stream().cuda_stream
+    return lambda: gpu.zero(block.data_ptr(), size, stream)
+
+
+def copy_moving(size):
+    """A copy that reads and writes `size` bytes in all."""
+    return torch.empty(size // 2, dtype=torch.uint8, device="cuda").clone
 
 
 def three_inputs():
@@ -95,11 +118,9 @@ def free_cached_memory():
 @pytest.mark.parametrize("dtype", FILLS)
 def test_fill(compare, dtype):
     ours, count = large_batch(dtype, GIB)
-    block = torch.empty(GIB, dtype=torch.uint8, device="cuda")
-    gpu, stream = _core.open_gpu(block.device.index), torch.cuda.current_stream().cuda_stream
     like = {"dtype": getattr(torch, dtype), "device": "cuda"}
 
-    peers = {"cudaMemset": lambda: gpu.zero(block.data_ptr(), GIB, stream)}
+    peers = {"cudaMemset": memset(GIB)}
     if dtype == "int8":
         peers["torch.randint"] = lambda: torch.randint(-128, 128, (count,), **like)
     else:
@@ -109,6 +130,21 @@ def test_fill(compare, dtype):
         queued(ours, LARGE_CALLS),
         {name: queued(call, LARGE_CALLS) for name, call in peers.items()},
         {"cudaMemset": 0.9} | ({"torch.rand": 1.8} if dtype == "float16" else {}),
+    )
+
+
+@pytest.mark.parametrize("order", ["sequential", "shuffle"])
+@pytest.mark.parametrize("dtype", FILLS)
+def test_fill_out_of_phase(compare, dtype, order):
+    row_bytes = math.prod(PICTURE) * np.dtype(dtype).itemsize
+    rows = GIB // row_bytes | 1  # so that step 1 begins inside a block of the stream
+    source = sf.Random({"x": sf.Field(PICTURE, dtype, FILLS[dtype])}, rows=2 * rows)
+    feed = sf.Feed(source, rows, order=order, device="cuda", to="torch")
+    compare(
+        f"Fill 1 GiB of {dtype} out of phase, {order}",
+        queued(lambda: feed[1], LARGE_CALLS),
+        {"cudaMemset": queued(memset(rows * row_bytes), LARGE_CALLS)},
+        {"cudaMemset": 0.8},
     )
 
 
@@ -161,10 +197,19 @@ def test_three_inputs_beside_polygraphy(compare, polygraphy):
     compare("Three inputs, beside Polygraphy", queued(three_inputs(), SMALL_CALLS), peers)
 
 
-@pytest.mark.parametrize("row_bytes", [256, 1024, 4096, 3 * 224 * 224 * 4])
-def test_gather(compare, row_bytes):
+@pytest.mark.parametrize(
+    ("row_bytes", "target"),
+    [
+        *((row_bytes, 0.85) for row_bytes in (256, 1024, 4096, 3 * 224 * 224 * 4)),
+        *((row_bytes, 0.7) for row_bytes in (64, 1001, 4004, math.prod(PICTURE))),
+        (101, 0.4),  # it lies in four or five sectors, and a third of it is margins
+    ],
+)
+def test_gather(compare, row_bytes, target):
     rows = GIB // row_bytes
-    table = torch.rand(rows, row_bytes // 4, device="cuda")
+    table = torch.randint(256, (rows, row_bytes), dtype=torch.uint8, device="cuda")
+    if row_bytes % 4 == 0:  # torch moves an element at a time
+        table = table.view(torch.int32)
     feed = sf.Feed(sf.Arrays({"x": table}), rows, order="shuffle", device="cuda", to="torch")
     shuffled = torch.from_numpy(feed.rows(0)).cuda()
     assert torch.equal(feed[0]["x"], table[shuffled])
@@ -174,7 +219,40 @@ def test_gather(compare, row_bytes):
         "torch.index_select": queued(lambda: table.index_select(0, shuffled), LARGE_CALLS),
     }
     ours = queued(lambda: feed[0], LARGE_CALLS)
-    compare(f"Gather 1 GiB of {row_bytes}-byte rows", ours, peers, {"device-to-device copy": 0.85})
+    compare(
+        f"Gather 1 GiB of {row_bytes}-byte rows", ours, peers, {"device-to-device copy": target}
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "stored", "dtype"),
+    [
+        ("transposed", "uint8", "float32"),
+        ("transposed", "uint8", "float16"),
+        ("transposed, odd sides", "uint8", "float32"),
+        ("transposed", "float32", "float32"),
+        ("a column slice", "float32", "float32"),
+        ("a step slice", "float32", "float32"),
+        ("Fortran order", "float32", "float32"),
+    ],
+)
+def test_strided_gather(compare, layout, stored, dtype):
+    shape, order, view_of = STRIDED[layout]
+    rows = GIB // (4 * math.prod(shape))
+    whole = torch.randint(256, (rows, *shape), dtype=getattr(torch, stored), device="cuda")
+    view, like = view_of(whole), {"dtype": getattr(torch, dtype)}
+    options = {"order": order, "dtypes": {"x": dtype}, "device": "cuda", "to": "torch"}
+    feed = sf.Feed(sf.Arrays({"x": view}), rows, **options)
+    taken = torch.from_numpy(feed.rows(0)).cuda()
+    assert torch.equal(feed[0]["x"], view[taken].to(**like))
+
+    moved = whole.nbytes + view.numel() * np.dtype(dtype).itemsize  # memory reads the gaps too
+    peers = {
+        SAME_BYTES: queued(copy_moving(moved), LARGE_CALLS),
+        "torch.index_select": queued(lambda: view.index_select(0, taken).to(**like), LARGE_CALLS),
+    }
+    ours = queued(lambda: feed[0], LARGE_CALLS)
+    compare(f"Gather {layout}, {stored} to {dtype}", ours, peers, {SAME_BYTES: 0.6})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -187,7 +265,5 @@ def test_image(compare, side, size, padding, dtype):
     feed = sf.Feed(sf.Arrays({"x": stored}), rows, **options, device="cuda", to="torch")
 
     moved = rows * 3 * size * size * (1 + np.dtype(dtype).itemsize)  # read and written
-    block = torch.empty(moved // 2, dtype=torch.uint8, device="cuda")
-    peer = "a copy that moves as many bytes"
-    ours, theirs = queued(lambda: feed[0], LARGE_CALLS), queued(block.clone, LARGE_CALLS)
-    compare(f"Crops of {size} pixels, to {dtype}", ours, {peer: theirs}, {peer: 0.8})
+    ours, theirs = queued(lambda: feed[0], LARGE_CALLS), queued(copy_moving(moved), LARGE_CALLS)
+    compare(f"Crops of {size} pixels, to {dtype}", ours, {SAME_BYTES: theirs}, {SAME_BYTES: 0.8})

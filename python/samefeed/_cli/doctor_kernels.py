@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,17 @@ from samefeed._orders.buckets import Buckets
 from samefeed._orders.orders import ORDERS, Weighted
 from samefeed._orders.schedule import Mark, Schedule
 from samefeed._sources import Arrays, Random, Source, concat, mix, storage_of
+from samefeed._sources.columns import upload
 from samefeed._sources.ragged import Ragged
 from samefeed._sources.random import Overflowing
 from samefeed._targets import View, view_of
 from samefeed._targets.buffer import device_buffer, device_view
+from samefeed._targets.view import array_view
 
 _SEED = 0x9E3779B97F4A7C15
 _ROWS = 101
 _WIDTH = 37  # odd, so that rows start and end inside the kernels' 16-byte cells
+_LONG_WIDTH = 1031  # also odd, and enough for a warp
 _FAR_STEP = 2**40 + 1
 _PAST_ONE_GRID = 6_000_011  # float32 elements; an H100's grid covers 4.3 million at a time
 
@@ -54,6 +58,8 @@ class KernelCheck:
     order: Any = "sequential"
     dtypes: Mapping[str, str] = field(default_factory=dict)
     ops: Mapping[str, Op] = field(default_factory=dict)
+    # The same source in a device's memory, for strides that an upload would not keep.
+    resident: Callable[[Device], Source] | None = None
 
     def batch(self, **where: Any) -> dict[str, Any]:
         options = {"order": self.order, "seed": _SEED, "dtypes": self.dtypes, "ops": self.ops}
@@ -71,10 +77,12 @@ def checks() -> Iterator[KernelCheck]:
         yield KernelCheck(f"fill {name}, out of phase", Random(fields))
 
     drawn = {name: Field((_WIDTH,), name, _wide_values(d)) for name, d in DTYPES.items()}
-    copied, converted = _columns((1, 3, 16, 1031)), _columns((_WIDTH, 64))
+    copied, converted = _columns((1, 3, 16, _LONG_WIDTH)), _columns((_WIDTH, 64))
     for order in (*ORDERS, Weighted(np.arange(_ROWS) % 7)):
         yield KernelCheck(f"fill, {order}", Random(drawn, _ROWS), order=order)
         yield KernelCheck(f"gather, {order}", copied, order=order)
+    long_rows = {name: Field((_LONG_WIDTH,), name, _wide_values(d)) for name, d in DTYPES.items()}
+    yield KernelCheck("fill, long shuffled rows", Random(long_rows, _ROWS), order="shuffle")
     for name in DTYPES:
         yield KernelCheck(f"fill to {name}", Overflowing(drawn), dtypes=dict.fromkeys(drawn, name))
         to_name = dict.fromkeys(map(str, storage_of(converted).specs), name)
@@ -83,11 +91,36 @@ def checks() -> Iterator[KernelCheck]:
     joined = concat([copied[::-2], copied[[5, 5, 0, 99]]])
     yield KernelCheck("gather, windows across parts", joined.windows(9, 2), order="shuffle")
     yield KernelCheck("gather, a mix", mix([joined, copied], [3, 1]), step=_FAR_STEP)
+    yield from _strided_checks()
     yield from _ragged_checks()
     yield from _image_checks()
     yield KernelCheck("fill, large", Random({"x": Field((_PAST_ONE_GRID,))}), batch_size=1)
     numbered = Arrays({"x": np.arange(_PAST_ONE_GRID, dtype=np.int32)})
     yield KernelCheck("gather, large", numbered, 0, _PAST_ONE_GRID // 4, "shuffle")
+
+
+def _strided_checks() -> Iterator[KernelCheck]:
+    memory = np.random.default_rng(_SEED).integers(256, size=_ROWS * 9 * 12 * 3 * 8, dtype=np.uint8)
+    views = {}
+    for name in ("uint8", "float16", "float32", "int64"):
+        pictures = memory.view(name).reshape(_ROWS, 9, 12, -1)[..., :3]
+        # Lines of whole fours take another path than any others.
+        views[f"{name}, transposed"] = pictures.transpose(0, 3, 1, 2)
+        views[f"{name}, cropped and mirrored"] = pictures[:, 1:, :0:-1]
+
+    def resident(device: Device) -> Source:
+        copy = upload(array_view(memory), device)
+        tensors = {}
+        for name, view in views.items():
+            data = copy.pointer + view.ctypes.data - memory.ctypes.data, True
+            interface = view.__array_interface__ | {"data": data}
+            tensors[name] = SimpleNamespace(owner=copy, __cuda_array_interface__=interface)
+        return Arrays(tensors)
+
+    check = partial(KernelCheck, source=Arrays(views), order="shuffle", resident=resident)
+    yield check("gather, strided rows")
+    for name in ("float32", "float16", "bfloat16"):
+        yield check(f"gather, strided rows to {name}", dtypes=dict.fromkeys(views, name))
 
 
 def _ragged_checks() -> Iterator[KernelCheck]:
@@ -128,7 +161,8 @@ def _image_checks() -> Iterator[KernelCheck]:
 
 def wrong_fields(check: KernelCheck, device: Device) -> list[str]:
     """Describes each field whose bytes on the device are not the CPU's."""
-    expected, made = check.batch(), check.batch(device=device, to="dlpack")
+    there = replace(check, source=check.resident(device)) if check.resident else check
+    expected, made = check.batch(), there.batch(device=device, to="dlpack")
     wrong = []
     for name, array in expected.items():
         differing = np.flatnonzero(_bytes(made[name].numpy()) != _bytes(array))
