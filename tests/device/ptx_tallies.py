@@ -1,13 +1,15 @@
 """Which path a kernel takes, and what it reads, by the tally that translated PTX keeps.
 
 tests/native/test_cuda_ptx.py runs these. A count is of the PTX instructions that all threads run,
-set-up included, for each 16 bytes of output. With -rP they are printed. The ceilings leave a fifth
-for other compilers, and the general paths take three to twelve times as many.
+set-up included, for each 16 bytes of output. With -rP they are printed. The ceilings leave up to a
+fifth for other compilers; a general path takes several times as many.
 """
 
 import ctypes
+import itertools
 import os
 
+import driver
 import numpy as np
 import pytest
 from layouts import STRIDED, noise, on_device
@@ -113,15 +115,17 @@ def test_strided_rows(tally, layout, side, stored, ceiling, stores):
     assert found[0] <= ceiling and found[1] <= stores
 
 
-@pytest.mark.parametrize("order", ["sequential", "shuffle"])
-def test_no_byte_outside_the_array_is_read(tally, order):
+@pytest.mark.parametrize("width", [69, 70, 84])  # margins of 21, 22 and 36 bytes
+def test_no_byte_outside_the_array_is_read(tally, width):
     """A guard page cannot see into the word or the cell in which an array ends."""
-    for width in range(64, 64 + 16):
-        for skew in range(16, 20):
-            whole = noise((5, width), np.uint8)
-            with on_device(whole, whole, skew) as tensor:
-                start = tensor.memory.pointer + skew
-                tally.watch_from, tally.watch_to = start - skew, start + whole.nbytes + 32
-                tally.read_from, tally.read_to = tally.watch_to, tally.watch_from
-                cost(tally, sf.Arrays({"x": tensor}), 5, order=order)
-                assert (tally.read_from, tally.read_to) == (start, start + whole.nbytes)
+    whole, out = noise((2, width), np.uint8), driver.Memory(size=256)
+    for skew, out_skew in itertools.product(range(16, 20), range(16)):
+        with on_device(whole, whole, skew) as tensor:
+            start = tensor.memory.pointer + skew
+            tally.watch_from, tally.watch_to = start - skew, start + whole.nbytes + 32
+            tally.read_from, tally.read_to = tally.watch_to, tally.watch_from
+            feed = sf.Feed(sf.Arrays({"x": tensor}), 2, order="shuffle", device="cuda", to="dlpack")
+            feed.batch(0, out={"x": driver.Foreign(out, whole.shape, np.uint8, out_skew)})
+            out.read()
+            assert (tally.read_from, tally.read_to) == (start, start + whole.nbytes)
+    out.free()
