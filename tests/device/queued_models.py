@@ -9,7 +9,7 @@ import onnxruntime
 from onnxruntime import InferenceSession as HostSession
 
 from samefeed import _core
-from samefeed._device import CPU, Device
+from samefeed._device import CPU, Device, parse_device
 from samefeed._dtypes import DTYPES
 from samefeed._targets import view_of
 from samefeed._targets.buffer import Buffer
@@ -59,6 +59,14 @@ class Binding:
     def __init__(self):
         self.inputs, self.places, self.outputs = {}, {}, []
         self.bind_ortvalue_input = self.inputs.__setitem__
+        # The C class within the real one, which a feed on the host calls.
+        self._iobinding = SimpleNamespace(
+            bind_ortvalue_input=self.bind_ortvalue_input, bind_output=self._bind_c_output
+        )
+
+    def _bind_c_output(self, name, device):
+        place = parse_device(device)
+        self.bind_output(name, place.kind, place.index)
 
     def bind_output(self, name, kind, index):
         self.places[name] = f"{kind}:{index}"
