@@ -4,6 +4,8 @@
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <chrono>
+
 namespace samefeed::bindings {
 
 // Calls a function of Python's C API that may wait for the GIL. Before 3.14, Python ends a thread
@@ -27,13 +29,19 @@ class WithoutGil {
   WithoutGil& operator=(const WithoutGil&) = delete;
 
   // Runs the handlers of pending signals, and throws what they raise, such as KeyboardInterrupt.
+  // That needs the GIL, which a busy thread keeps for 5 ms, so most calls do nothing.
   void check_signals() {
+    if (Clock::now() - checked_ < kSignalPeriod) return;
     take();
+    checked_ = Clock::now();
     const WithoutGilAgain after{};
     if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kSignalPeriod{100};
+
   struct WithoutGilAgain {
     ~WithoutGilAgain() { PyEval_SaveThread(); }
   };
@@ -43,6 +51,7 @@ class WithoutGil {
   }
 
   PyThreadState* const state_;
+  Clock::time_point checked_ = Clock::now();
 };
 
 }  // namespace samefeed::bindings

@@ -1,7 +1,6 @@
 #include "bindings/plans.h"
 
 #include <array>
-#include <chrono>
 #include <optional>
 
 #include "bindings/bindings.h"
@@ -16,9 +15,6 @@
 
 namespace samefeed::bindings {
 namespace {
-
-// A look for signals needs the GIL, which a busy thread keeps for 5 ms.
-constexpr std::chrono::milliseconds kSignalPeriod{100};
 
 // A `Node`, with the size, seed and draw of its permutation.
 using NodeTuple = std::tuple<uint8_t, uint32_t, uint64_t, int64_t, uint64_t,
@@ -184,12 +180,7 @@ void run_plan(const Plan& plan, const Slot& slot, void* const* outputs, cuda::St
   if (on_host && bytes < kGilBytes) return plan.run(slot, outputs, stream);
   WithoutGil released;
   if (!on_host || bytes <= Plan::kSliceBytes) return plan.run(slot, outputs, stream);
-  auto looked = std::chrono::steady_clock::now();
-  plan.run_in_slices(slot, outputs, [&] {
-    if (std::chrono::steady_clock::now() - looked < kSignalPeriod) return;
-    released.check_signals();
-    looked = std::chrono::steady_clock::now();
-  });
+  plan.run_in_slices(slot, outputs, [&] { released.check_signals(); });
 }
 
 // Through NumPy's C API: py::array's constructor would add half again to a small batch's cost.

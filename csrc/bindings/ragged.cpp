@@ -86,18 +86,21 @@ class RaggedMaker {
       batch[name] = array;
       all_bytes += bytes;
     }
-    std::optional<WithoutGil> released;
-    if (all_bytes >= kGilBytes) released.emplace();
-    plan_.write(slot, measures, pointers.data(), 0);
-    released.reset();
+    if (all_bytes < kGilBytes) {
+      plan_.write(slot, measures, pointers.data(), 0);
+    } else {
+      WithoutGil released;
+      plan_.write(slot, measures, pointers.data(), 0, [&] { released.check_signals(); });
+    }
     return batch;
   }
 
   void run(const py::tuple& tuple, const py::object& outputs, cuda::Stream stream) const {
     const Slot slot = to_slot(tuple);
     const std::vector<void*> pointers = pointers_of(outputs);
-    const WithoutGil released;
-    plan_.write(slot, plan_.measure(slot), pointers.data(), stream);
+    WithoutGil released;
+    plan_.write(slot, plan_.measure(slot), pointers.data(), stream,
+                [&] { released.check_signals(); });
   }
 
   std::shared_ptr<cuda::Replay> record(const py::tuple& next, const std::array<uint64_t, 4>& pace,

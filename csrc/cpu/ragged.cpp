@@ -59,7 +59,8 @@ void copy_items(const Column& items, const Span& span, uint64_t length, void* ou
 
 }  // namespace
 
-void gather_ragged(const RaggedField& field, const Span* spans, uint64_t count, char* out) {
+void gather_ragged(const RaggedField& field, const Span* spans, uint64_t count, char* out,
+                   size_t slice_bytes, const std::function<void()>& between) {
   const Column& items = field.items;
   if (field.part == RaggedPart::kOffsets) {
     return write_counts(count + 1, items.to, out, [&](uint64_t i) { return field.bounds[i]; });
@@ -78,12 +79,8 @@ void gather_ragged(const RaggedField& field, const Span* spans, uint64_t count, 
   uint64_t one = 0;
   if (field.part == RaggedPart::kMask) convert_counts(&unit, 1, items.to, &one);
 
-  const auto extent_of = [&](size_t) {
-    return Extent{count, 1, ceil_div(total * item_bytes, count)};
-  };
-  spread(1, extent_of, [&](size_t, const Piece& piece) {
-    const uint64_t end = piece.first_row + piece.rows;
-    for (uint64_t i = piece.first_row, fetched = i; i < end; ++i) {
+  const auto write_rows = [&](uint64_t begin, uint64_t end) {
+    for (uint64_t i = begin, fetched = i; i < end; ++i) {
       while (values && fetched < smaller(i + kRowsAhead, end)) {
         prefetch_items(items, spans[fetched++]);
       }
@@ -101,7 +98,18 @@ void gather_ragged(const RaggedField& field, const Span* spans, uint64_t count, 
       }
       repeat(own + length * item_bytes, (width - lead - length) * elements, field.padding, bytes);
     }
-  });
+  };
+  const uint64_t row_bytes = ceil_div(total * item_bytes, count);  // on average
+  const uint64_t max_rows = larger<uint64_t>(slice_bytes / row_bytes, 1);
+  for (uint64_t first = 0; first < count; first += max_rows) {
+    const auto extent_of = [&](size_t) {
+      return Extent{smaller(max_rows, count - first), 1, row_bytes};
+    };
+    spread(1, extent_of, [&](size_t, const Piece& piece) {
+      write_rows(first + piece.first_row, first + piece.first_row + piece.rows);
+    });
+    between();
+  }
 }
 
 }  // namespace samefeed::cpu

@@ -109,14 +109,14 @@ std::vector<RaggedField> RaggedPlan::device_fields(const Measures& measures) con
 }
 
 void RaggedPlan::write(const Slot& slot, const Measures& measures, void* const* outputs,
-                       cuda::Stream stream) const {
+                       cuda::Stream stream, const std::function<void()>& between) const {
   cuda::Position position;
   position.on_device = nullptr;
   if (device_ == nullptr) {
-    if (size() != 0) run(slot, outputs, stream);
+    if (size() != 0) run_in_slices(slot, outputs, between);
     for (size_t f = 0; f < recipes_.size(); ++f) {
       cpu::gather_ragged(sized(recipes_[f], measures), measures[recipes_[f].source].spans.data(),
-                         slot.count, static_cast<char*>(outputs[size() + f]));
+                         slot.count, static_cast<char*>(outputs[size() + f]), kSliceBytes, between);
     }
     return;
   }

@@ -42,8 +42,10 @@ class RaggedPlan : public Plan {
   Measures measure(const Slot& slot) const;
   // The axes of an output that come before an item's own. Throws if its counts do not fit.
   size_t leading_axes(size_t output, uint64_t rows, const Measures& measures, uint64_t* axes) const;
-  void write(const Slot& slot, const Measures& measures, void* const* outputs,
-             cuda::Stream stream) const;
+  // On the host, `between` is as for `run_in_slices`.
+  void write(
+      const Slot& slot, const Measures& measures, void* const* outputs, cuda::Stream stream,
+      const std::function<void()>& between = [] {}) const;
   // As `Plan::record`, for fields of a fixed length.
   std::shared_ptr<cuda::Replay> record_padded(const Progress& progress, void* const* outputs,
                                               cuda::Stream stream) const;

@@ -79,8 +79,14 @@ def crop(out):
     sf.Feed(source, len(planes), ops={0: sf.Image(flip=0.5)}).batch(0, out={0: planes})
 
 
+def pad(out):
+    rows = out.reshape(-1, 2**16)
+    source = sf.Arrays({"x": sf.Ragged(np.ones(len(rows)), np.arange(len(rows) + 1))})
+    sf.Feed(source, len(rows), ops={"x": sf.Pad(1, length=2**16)}).batch(0, out={"x": rows})
+
+
 @pytest.mark.parametrize(
-    "write", [fill, fill_one_row, fill_from_a_table, gather, gather_windows, crop]
+    "write", [fill, fill_one_row, fill_from_a_table, gather, gather_windows, crop, pad]
 )
 def test_ctrl_c_stops_a_large_batch_early(ctrl_c_once_written, threads, write):
     threads(1)
@@ -126,6 +132,16 @@ def test_pictures_that_are_made_in_slices_have_the_same_bytes(monkeypatch, order
     whole = every_step(feed_of(source, order, last="wrap"))
     monkeypatch.setattr("samefeed._ops.image_reader._SLICE_BYTES", 3000)
     assert every_step(feed_of(source, order, last="wrap")) == whole
+
+
+@pytest.mark.parametrize("op", [sf.Pad(side="left"), sf.Pack()], ids=["Pad", "Pack"])
+def test_ragged_rows_that_are_made_in_slices_have_the_same_bytes(op):
+    """Over 128 MiB. The first row is shorter, so Pad's batch is Pack's after one zero."""
+    values = np.resize(np.arange(1, 252, dtype="uint8"), 140_000 * 1001 - 1)
+    offsets = np.maximum(np.arange(140_001) * 1001 - 1, 0)
+    source = sf.Arrays({"x": sf.Ragged(values, offsets)})
+    batch = sf.Feed(source, 140_000, ops={"x": op})[0]["x"]
+    assert np.array_equal(batch.ravel()[-len(values) :], values)
 
 
 def interrupted(work, point, module=".py"):
