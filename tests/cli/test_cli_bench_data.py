@@ -6,7 +6,6 @@ import re
 import h5py
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -25,19 +24,6 @@ ENCODER = build(
     "y = Mul(ids, attention_mask)",
     "int64[batch, sequence] y",
 )
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """The first output of every run."""
-    outputs, run = [], onnxruntime.InferenceSession.run_with_iobinding
-
-    def recording(session, binding, options):
-        run(session, binding, options)
-        outputs.extend(binding.copy_outputs_to_cpu()[:1])
-
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", recording)
-    return outputs
 
 
 @pytest.fixture

@@ -50,19 +50,6 @@ def folder(tmp_path, monkeypatch, regressor):
     Path("model.onnx").write_bytes(regressor)
 
 
-@pytest.fixture
-def seen(monkeypatch):
-    """The first output of every timed run."""
-    outputs, run = [], onnxruntime.InferenceSession.run_with_iobinding
-
-    def recording(session, binding, options):
-        run(session, binding, options)
-        outputs.extend(binding.copy_outputs_to_cpu()[:1])
-
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", recording)
-    return outputs
-
-
 def predicted(table):
     session = onnxruntime.InferenceSession("model.onnx")
     return session.run(None, {"x": table.to_numpy("float32")})[0]
