@@ -19,7 +19,8 @@ _SCALES = {
 class Figure:
     """Less is better. `targets` maps a peer's name to the least ratio of its measure to ours.
 
-    `ceilings` has the greatest ratio, where ours should match the peer and not beat it.
+    `ceilings` has the greatest ratio, where ours should match the peer and not beat it. `budget`
+    is a target that has no peer: the most that ours may be.
     """
 
     title: str
@@ -28,6 +29,7 @@ class Figure:
     targets: dict = field(default_factory=dict)
     unit: str = "seconds"
     ceilings: dict = field(default_factory=dict)
+    budget: float | None = None
 
     def ratio(self, peer):
         rivals = [name for name in _RIVALS if name in self.peers] if peer == BEST_PEER else [peer]
@@ -43,7 +45,11 @@ class Figure:
 
     def verdicts(self):
         """On its targets. They are for whoever tunes, and stay out of the manual."""
-        return "; ".join(map(self._verdict, self.targets))
+        verdicts = [*map(self._verdict, self.targets)]
+        if self.budget is not None:
+            met = self.ours <= self.budget
+            verdicts.append(f"{self.budget:g} {self.unit}: {'met' if met else 'MISSED'}")
+        return "; ".join(verdicts)
 
     def _verdict(self, peer):
         low, high = self.targets[peer], self.ceilings.get(peer, math.inf)

@@ -80,11 +80,12 @@ def resident(key):
 path, memory, batch = sys.argv[1], *map(int, sys.argv[2:])
 with sf.open(path, memory=1 << 20) as source:  # loads the libraries' code
     list(sf.Feed(source[:batch], batch))
-before = resident("VmRSS")
+before, code = resident("VmRSS"), resident("RssFile")
 with sf.open(path, memory=memory) as source:
     for _ in sf.Feed(source, batch, order="blocks"):
         pass
-print(resident("VmHWM") - before)
+code = resident("RssFile") - code  # more of the libraries' pages, since the file is not mapped
+print(resident("VmHWM") - before - code)
 """
 
 

@@ -7,7 +7,6 @@ import sys
 
 from figures import ROUNDS, Figure
 
-BUDGET = "a budget of 50 ms"
 SCRIPT = """
 from time import perf_counter
 started = perf_counter()
@@ -28,5 +27,4 @@ def test_the_import(benchmark, record, tmp_path):
 
     benchmark.pedantic(seconds, rounds=1, warmup_rounds=1)
     theirs, ours = map(statistics.median, zip(*(seconds() for _ in range(ROUNDS)), strict=True))
-    peers = {"NumPy": theirs, BUDGET: 0.05}
-    record(Figure("`import samefeed`", ours, peers, {BUDGET: 1}))
+    record(Figure("`import samefeed`", ours, {"NumPy": theirs}, budget=0.05))
