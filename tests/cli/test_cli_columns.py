@@ -162,6 +162,20 @@ def test_pandas_index_is_no_feature(kind, name):
         first_batch(build("float[batch, 12] x"), f"t.{kind}")
 
 
+def test_a_column_with_the_inputs_name_is_one_feature_among_others():
+    table = numbered(*"xyzw")
+    table.to_parquet("t.parquet")
+    assert np.array_equal(first_batch(relu(), "t.parquet")["x"], table)
+
+
+def test_an_index_with_a_name_is_no_feature_either():
+    table = numbered(*"abcd").set_axis(pd.Index([3, 1, 4, 15, 9, 2, 6], name="customer"))
+    table.to_parquet("t.parquet")
+    assert np.array_equal(first_batch(relu(), "t.parquet")["x"], table)
+    with pytest.raises(ValueError, match=r"takes 5 features.*pandas' index.*: 'customer'"):
+        first_batch(build("float[batch, 5] x"), "t.parquet")
+
+
 @pytest.mark.parametrize(
     ("field", "wanted"),
     [

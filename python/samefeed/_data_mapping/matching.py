@@ -57,10 +57,12 @@ def match_fields(
         if name in given:
             raise ValueError(f"input {name!r} is given both a field and values; choose one")
 
+    # One column cannot feed its input, even under that name, as in a table of x, y and z.
+    is_table_model = len(inputs) == 1 < len(numbers) and feature_count(declared[0]) > 1
     for name in inputs:
         if name in chosen or name in given:
             continue
-        if name in fields:
+        if name in fields and not (is_table_model and name in numbers):
             matches[name] = Match(name, "by name")
         elif len(inputs) == len(fields) == 1:
             matches[name] = Match(fields[0], "the only field")
@@ -142,7 +144,7 @@ def _how_to_join(input: ModelInput, columns: Sequence[str], fields: Sequence[str
     else:
         left = [name for name in fields if name not in columns]
         cure = f": {name_list(columns)}"
-        cure += f". These are not plain numbers: {name_list(left)}" * bool(left)
+        cure += f". These are pandas' index or not plain numbers: {name_list(left)}" * bool(left)
         cure += f". Name the features with --field {input.name}=FIRST..LAST or A,B,C"
     return f"{start}{cure} (in Python, fields={{{input.name!r}: ...}} takes the same text)"
 

@@ -230,7 +230,7 @@ class ArrowTable(Table):
 
     def describe(self, place: str, schema: Any, rows: int, options: OpenOptions) -> None:
         counts = Counter(schema.names)
-        self.shapes, self._rows = {}, rows
+        self.shapes, self._rows, self._schema = {}, rows, schema
         self.unreadable: dict[str, OSError | ValueError] = {}
         self._columns: dict[str, ArrowColumn] = {}
         self._categories: dict[str, Categories] = {}
@@ -260,7 +260,10 @@ class ArrowTable(Table):
         raise NotImplementedError
 
     def number_columns(self) -> list[str]:
-        single = (name for name, shape in self.shapes.items() if len(shape) == 1)
+        # pandas stores its index as columns. One that has no name is known by its stored name.
+        stored = (self._schema.pandas_metadata or {}).get("index_columns", ())
+        index = [name for name in stored if "__index_level_" not in name]
+        single = (n for n, shape in self.shapes.items() if len(shape) == 1 and n not in index)
         plain = (name for name in single if not self._columns[name].is_category)
         return [name for name in plain if self._columns[name].dtype.kind in "biuf"]
 
