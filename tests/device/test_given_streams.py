@@ -77,6 +77,15 @@ def test_a_frameworks_tensors_are_refilled_in_their_streams_order(framework, giv
             same_bytes(array.read_on(stream), HOST[step][name])
 
 
+def test_a_feed_for_onnx_runtime_finishes_a_frameworks_tensors_too(framework):
+    stream = driver.Stream()
+    feed, out = feed_on(stream, "ort"), feed_on(stream, "cupy")[0]
+    stream.stall()
+    feed.batch(34, out=out)
+    for name, array in out.items():
+        same_bytes(array.read_on(driver.Stream()), HOST[34][name])
+
+
 def test_the_stream_lives_as_long_as_the_feed_or_a_buffer():
     stream = driver.Stream()
     feed, alive = feed_on(stream), weakref.ref(stream)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -167,3 +168,14 @@ def test_a_distribution_that_has_filled_is_still_a_plain_value():
     stored = pickle.dumps(values)
     sf.fill(np.empty((2, 2)), values)
     assert pickle.dumps(values) == stored and copy.deepcopy(values) == values
+
+
+def test_a_constant_keeps_no_copy_of_a_large_output():
+    values, out = sf.Constant(np.arange(1024)[:, None]), np.empty((1024, 1024), "f4")
+    tracemalloc.start()
+    try:
+        sf.fill(out, values)
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < out.nbytes / 10 and out[-1, 0] == 1023

@@ -115,7 +115,8 @@ class Batcher:
     def _first_refill(self, slot: Slot, out: Any) -> Batch | None:
         """Few feeds use `out=`, so its shortcut is made late, by the reader of every field."""
         reader = self.device_reader or self._host_numbers
-        if len(reader.specs) == len(self.specs):
+        waits = self.device_reader and self.target.name == "ort"  # in `hand_over`
+        if len(reader.specs) == len(self.specs) and not waits:
             self._refill = reader.refiller(self._sources(), self._given_handle())
         return self._refill(slot, out) if self._refill else None
 

@@ -18,6 +18,7 @@ from samefeed._pickling import portable
 
 DISTRIBUTIONS: dict[str, type["Values"]] = {}  # by name, as each class is defined
 _SEQUENCES = (list, tuple, range)
+_MAX_KEPT_ELEMENTS = 1 << 16  # a Constant's recipe may hold as many as the output
 _MAX_SHOWN = 16  # of a sequence's numbers, in a repr
 
 
@@ -249,7 +250,8 @@ def repeated_recipe(values: Any, dtype: DType, shape: Shape) -> _core.Recipe:
     if latest is None or latest[0] is not dtype or latest[1] != shape:
         shape = tuple(shape)
         latest = dtype, shape, values_recipe(values, dtype, shape)
-        object.__setattr__(values, "_latest_recipe", latest)
+        if values._name != "constant" or math.prod(shape) <= _MAX_KEPT_ELEMENTS:
+            object.__setattr__(values, "_latest_recipe", latest)
     return latest[2]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from samefeed._device import Device, StreamRef
+from samefeed._device import Device, StreamRef, cuda_device
 from samefeed._dtypes import Array, DType, Shape, from_numpy
 from samefeed._extras import is_instance, require
 from samefeed._targets.base import Shortcut, Target
@@ -34,7 +34,7 @@ class CupyTarget(Target):
     def view(tensor: Any) -> View | None:
         if not is_instance(tensor, "cupy", "ndarray"):
             return None
-        device = Device("cuda", tensor.device.id)
+        device = cuda_device(tensor.device.id)
         dtype = from_numpy(tensor.dtype)
         view = View(tensor, tensor.data.ptr, tensor.shape, tensor.strides, dtype, device)
         view.stream = sys.modules["cupy"].cuda.get_current_stream(device.index).ptr

@@ -51,7 +51,7 @@ class TorchTarget(Target):
         view = View(tensor, tensor.data_ptr(), shape, strides, dtype, CPU)
         view.writable = not (tensor.requires_grad and torch.is_grad_enabled())
         if tensor.is_cuda:
-            view.device = Device("cuda", tensor.device.index)
+            view.device = cuda_device(tensor.device.index)
             view.stream = _current_stream(torch, view.device.index)
         return view
 
