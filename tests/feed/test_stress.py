@@ -1,5 +1,6 @@
 """Long runs leave memory and open files flat, and huge tensors are right at both ends."""
 
+import ctypes
 import gc
 import os
 import resource
@@ -30,6 +31,8 @@ _SLACK_BYTES = 1 << 20  # about a byte for each of a million batches
 
 def resources():
     gc.collect()
+    # A leak would otherwise grow unseen into memory that earlier tests have freed.
+    ctypes.CDLL(None).malloc_trim(0)
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     return resident, len(os.listdir("/proc/self/fd")), threading.active_count()
 
