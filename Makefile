@@ -22,7 +22,7 @@ run: $(VENV)/.built
 
 test: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q $(PARALLEL) -m "not (kernels or faults or install or models or arm or sanitizers or stress)"
-	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not (faults or stress)"
+	$(PYTEST) -q $(PARALLEL) --standin -m "(gpu or isa) and not (faults or stress or huge)"
 
 test-kernels: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q -n 2 -m "kernels and not faults"
@@ -33,6 +33,7 @@ test-faults: $(VENV)/.built $(VENV)/.dev build/simde
 test-stress: $(VENV)/.built $(VENV)/.dev build/simde
 	$(PYTEST) -q --timeout 400 -m stress
 	$(PYTEST) -q --timeout 400 tests/feed/test_stress.py --standin -m gpu
+	$(PYTEST) -q --timeout 400 tests/device --standin -m huge
 
 test-arm: $(VENV)/.built $(VENV)/.dev
 	@for tool in aarch64-linux-gnu-g++ clang++ qemu-aarch64; do command -v $$tool >/dev/null || \
