@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import samefeed as sf
@@ -166,6 +168,16 @@ def test_a_column_with_the_inputs_name_is_one_feature_among_others():
     table = numbered(*"xyzw")
     table.to_parquet("t.parquet")
     assert np.array_equal(first_batch(relu(), "t.parquet")["x"], table)
+
+
+@pytest.mark.parametrize("metadata", ["{cut off", "[1]", '{"index_columns": [0]}'])
+def test_damaged_pandas_metadata_hides_no_column(metadata):
+    table = numbered(*"abcd")
+    stored = pa.Table.from_pandas(table).replace_schema_metadata({"pandas": metadata})
+    for number in range(2):
+        pq.write_table(stored, f"part-{number}.parquet")
+    assert len(sf.open("part-*.parquet")) == 2 * len(table)
+    assert np.array_equal(first_batch(relu(), "part-0.parquet")["x"], table)
 
 
 def test_an_index_with_a_name_is_no_feature_either():

@@ -225,6 +225,15 @@ def _numbers(values: Any, dtype: np.dtype[Any]) -> Array:
     return flat.astype(dtype, copy=False)
 
 
+def _named_index(schema: Any) -> list[str]:
+    """The columns that hold pandas' index. One that had no name is known by its stored name."""
+    try:
+        stored = schema.pandas_metadata["index_columns"]
+        return [name for name in stored if "__index_level_" not in name]
+    except (KeyError, TypeError, ValueError):  # it has none, or none that pandas wrote
+        return []
+
+
 class ArrowTable(Table):
     """What tables with an Arrow schema have in common."""
 
@@ -260,9 +269,7 @@ class ArrowTable(Table):
         raise NotImplementedError
 
     def number_columns(self) -> list[str]:
-        # pandas stores its index as columns. One that has no name is known by its stored name.
-        stored = (self._schema.pandas_metadata or {}).get("index_columns", ())
-        index = [name for name in stored if "__index_level_" not in name]
+        index = _named_index(self._schema)
         single = (n for n, shape in self.shapes.items() if len(shape) == 1 and n not in index)
         plain = (name for name in single if not self._columns[name].is_category)
         return [name for name in plain if self._columns[name].dtype.kind in "biuf"]
